@@ -1,0 +1,1 @@
+"""Benchmarks against other libraries and hand-written code. Run `python -m bench [NAME ...]`."""

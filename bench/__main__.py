@@ -1,0 +1,24 @@
+"""`python -m bench [NAME ...]`: each part is a module whose `main()` returns its rows."""
+
+import argparse
+import importlib
+
+PARTS = (
+    "gram",
+    "composite",
+    "likelihood",
+    "matvec",
+    "scale",
+    "fisher",
+    "vectors",
+    "network",
+    "families",
+)
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m bench")
+    parser.add_argument("parts", nargs="*", metavar="NAME", help=f"any of {', '.join(PARTS)}")
+    names = parser.parse_args().parts or PARTS
+    if unknown := set(names) - set(PARTS):
+        parser.error(f"unknown part {unknown.pop()}; choose from {', '.join(PARTS)}")
+    rows = [row for name in names for row in importlib.import_module(f"bench.{name}").main() or ()]

@@ -1,0 +1,100 @@
+"""Runs each contender in a process of its own, compares the results, then reports the ratios."""
+
+import importlib
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# A contender is a module-level function. It takes the case's keyword arguments, does its imports
+# and set-up, and returns the work: a function of no arguments that gives an array or a tuple.
+Contender = Callable[..., Callable[[], Any]]
+
+
+class Run(NamedTuple):
+    """One contender's figures. Memory is the process's peak, and its rise over the set-up."""
+
+    seconds: float
+    first_seconds: float
+    peak_mb: float
+    working_mb: float
+    sample: list[np.ndarray]
+
+
+class Row(NamedTuple):
+    """One case: the runs by contender, kmjax first. A skipped contender has None."""
+
+    case: str
+    runs: dict[str, Run | None]
+
+
+def _peak_mb() -> float:
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+
+
+def _finish(result: Any) -> list[Any]:
+    parts = list(result) if isinstance(result, tuple) else [result]
+    for part in parts:
+        getattr(part, "block_until_ready", lambda: None)()
+    return parts
+
+
+def _measure(contender: Contender, options: dict[str, Any], x64: bool) -> Run | None:
+    importlib.import_module("jax").config.update("jax_enable_x64", x64)
+    try:
+        work = contender(**options)
+    except ImportError:
+        return None
+    before, times = _peak_mb(), []
+    while len(times) < 2 or (len(times) < 12 and sum(times[1:]) < 2):
+        parts = None
+        start = time.perf_counter()
+        parts = _finish(work())
+        times.append(time.perf_counter() - start)
+    peak = _peak_mb()
+    flat = [np.asarray(part).ravel() for part in parts]
+    sample = [x[np.random.default_rng(0).integers(x.size, size=20_000)] for x in flat]
+    return Run(min(times[1:]), times[0], peak, peak - before, sample)
+
+
+def race(
+    case: str,
+    contenders: dict[str, Contender],
+    *,
+    tolerance: float,
+    x64: bool = False,
+    unchecked: tuple[str, ...] = (),
+    **options: Any,
+) -> Row:
+    """Measure and print one case. The first contender is kmjax.
+
+    Every other result must equal its result to `tolerance` times the largest entry, but for those
+    named in `unchecked`, which do other work and serve as a yardstick.
+    """
+    runs = {}
+    for name, contender in contenders.items():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            runs[name] = pool.submit(_measure, contender, options, x64).result()
+    ours = next(iter(runs.values()))
+    print(f"\n{case}", flush=True)
+    for name, run in runs.items():
+        if run is None or ours is None:
+            print(f"  {name:<14} skipped: not installed")
+            continue
+        for mine, theirs in zip(ours.sample, run.sample, strict=name not in unchecked):
+            if name not in unchecked:
+                slack = tolerance * np.abs(theirs).max()
+                np.testing.assert_allclose(mine, theirs, rtol=0, atol=slack, err_msg=name)
+        print(
+            f"  {name:<14} {run.seconds * 1e3:9.1f} ms  {run.seconds / ours.seconds:6.2f}x   first "
+            f"call {run.first_seconds:6.2f} s   peak {run.peak_mb:5.0f} MB, "
+            f"{run.working_mb:5.0f} over set-up",
+            flush=True,
+        )
+    return Row(case, runs)

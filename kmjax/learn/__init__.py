@@ -1,0 +1,3 @@
+"""Learning hyperparameters, regression and tests."""
+
+__all__: list[str] = []

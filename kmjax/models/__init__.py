@@ -1,0 +1,1 @@
+"""Ready log-densities, with their samplers and initialisers."""
