@@ -1,0 +1,11 @@
+"""Kernels for JAX: write a log-density, get a Fisher kernel."""
+
+from kmjax.core.batches import Padded, pad
+from kmjax.core.kernel import Kernel
+from kmjax.core.parameters import Bounded, Fixed, Positive, unwrap
+from kmjax.density import *
+from kmjax.kernels import *
+from kmjax.learn import *
+from kmjax.ops import *
+
+__version__ = "0.1.0"
