@@ -26,7 +26,7 @@ from kmjax.core.batches import Padded, pad
 from kmjax.core.holding import floats
 from kmjax.core.parameters import unwrap
 from kmjax.models.clustering import cluster, generator
-from kmjax.numerics.transforms import concrete
+from kmjax.numerics.transforms import concrete, epsilon
 
 __all__ = ["from_hmmlearn", "initialize", "log_density", "sample", "sampler"]
 
@@ -140,17 +140,27 @@ def _choose(logits: Array, uniform: Array) -> Array:
 
 def sample(key: Array, theta: Theta, length: int) -> Array:
     """One sequence from the model: `length` symbols, or an array of shape (length, D)."""
-    theta = _checked(theta)
-    path_key, item_key = jax.random.split(key)
+    return _sample(key, _checked(theta), length)[0]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _sample(key: Array, theta: Theta, length: int) -> tuple[Array, Array]:
+    """A sequence and a spare uniform number, from one use of the key: each compiles slowly."""
+    width = 1 if "emissions" in theta else theta["means"].shape[1]
+    uniform = jax.random.uniform(key, (length + 1, width + 1))
     # The state before the first is an extra one, whose transitions are the initial logits.
     logits = jnp.vstack([theta["transitions"], theta["initial"]])
-    step = lambda state, uniform: (_choose(logits[state], uniform),) * 2
-    _, states = jax.lax.scan(step, len(logits) - 1, jax.random.uniform(path_key, (length,)))
+    successors = _choose(logits, uniform[1:, :1])
+    _, states = jax.lax.scan(lambda state, row: (row[state],) * 2, len(logits) - 1, successors)
+    return _emit(theta, states, uniform[1:, 1:]), uniform[0, 0]
+
+
+def _emit(theta: Theta, states: Array, uniform: Array) -> Array:
     if "emissions" in theta:
-        return _choose(theta["emissions"][states], jax.random.uniform(item_key, (length,)))
+        return _choose(theta["emissions"][states], uniform[:, 0])
     means = theta["means"]
     scales = jnp.broadcast_to(jnp.exp(theta["log_scales"]), means.shape)[states]
-    noise = scales * jax.random.normal(item_key, scales.shape)
+    noise = scales * math.sqrt(2) * jax.lax.erf_inv(2 * uniform - (1 - epsilon()))
     if "shears" in theta:
         roots = jnp.linalg.inv(_unit_triangles(theta))[states]
         noise = jnp.einsum("tij,tj->ti", roots, noise, precision="highest")
@@ -172,9 +182,9 @@ def sampler(sequences: Any) -> Callable[[Array, Theta], Padded]:
 
 
 def _draw(lengths: Array, longest: int, key: Array, theta: Theta) -> Padded:
-    length_key, key = jax.random.split(key)
-    length = jax.random.choice(length_key, lengths)
-    return Padded(sample(key, theta, longest), jnp.arange(longest) < length)
+    values, uniform = _sample(key, _checked(theta), longest)
+    length = jnp.asarray(lengths)[(uniform * len(lengths)).astype(int)]
+    return Padded(values, jnp.arange(longest) < length)
 
 
 def initialize(
