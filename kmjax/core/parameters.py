@@ -130,22 +130,28 @@ def unwrap(tree: Any) -> Any:
     return jax.tree.map(leaf, tree, is_leaf=_is_mark)
 
 
-def parameters(tree: Any) -> Any:
-    """A user's pytree of parameters, held: integers and lists of numbers become float arrays."""
+def is_numbers(x: Any) -> bool:
+    """Whether `x` is a Python or NumPy number, or nested lists of them."""
+    if isinstance(x, list):
+        return bool(x) and all(map(is_numbers, x))
+    return isinstance(x, numbers.Real)
 
-    def is_numbers(x: Any) -> bool:
-        if isinstance(x, list):
-            return bool(x) and all(map(is_numbers, x))
-        return isinstance(x, numbers.Real)
+
+def numeric(tree: Any) -> Any:
+    """`tree` with its numbers, arrays and lists of numbers as float arrays. Modules are kept."""
 
     def leaf(x: Any) -> Any:
-        if isinstance(x, eqx.Module):
+        if isinstance(x, eqx.Module | bool):
             return x
-        numeric = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.number)
-        return floats(x) if numeric or is_numbers(x) else x
+        is_array = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.number)
+        return floats(x) if is_array or is_numbers(x) else x
 
-    whole = lambda x: isinstance(x, eqx.Module) or is_numbers(x)
-    return hold(jax.tree.map(leaf, tree, is_leaf=whole))
+    return jax.tree.map(leaf, tree, is_leaf=lambda x: isinstance(x, eqx.Module) or is_numbers(x))
+
+
+def parameters(tree: Any) -> Any:
+    """A user's pytree of parameters, held: integers and lists of numbers become float arrays."""
+    return hold(numeric(tree))
 
 
 def number(x: Any) -> Any:
@@ -170,6 +176,14 @@ class Leaf(NamedTuple):
     name: str
     value: Any
     domain: Domain
+
+    @property
+    def is_float(self) -> bool:
+        return isinstance(self.value, float) or eqx.is_inexact_array(self.value)
+
+    @property
+    def trained(self) -> bool:
+        return self.is_float and self.domain.trained == "yes"
 
 
 def _children(node: Any, domain: Domain) -> Iterator[tuple[Any, Any, Domain]]:

@@ -1,0 +1,84 @@
+"""Measures of how well a kernel suits labelled data."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kmjax.core.batches import as_batch
+from kmjax.core.kernel import Kernel, as_kernel, ready
+from kmjax.learn.observations import as_noise, as_targets, columns, targets
+from kmjax.learn.systems import build_system, embed_finite, feature_count
+from kmjax.numerics.checks import operation, require
+from kmjax.numerics.transforms import epsilon
+
+
+def log_marginal_likelihood(k: Kernel, X: Any, y: Any, noise: Any) -> Array:
+    """`log N(y; 0, gram + noise)`, summed over the columns of `y`. Higher is better.
+
+    `y` has shape (n,) or (n, c). `noise` is a variance: a number, a mark, or one per point.
+    A kernel with m < n features takes O(n m^2) time, and any other O(n^3).
+    """
+    return _log_marginal_likelihood(as_kernel(k), as_batch(X), as_targets(y), *as_noise(noise))
+
+
+def leave_one_out(k: Kernel, X: Any, y: Any, noise: Any) -> Array:
+    """The mean squared error of predicting each target from all the others. Lower is better.
+
+    It is in closed form, with the arguments and the cost of `log_marginal_likelihood`.
+    """
+    return _leave_one_out(as_kernel(k), as_batch(X), as_targets(y), *as_noise(noise))
+
+
+def alignment(k: Kernel, X: Any, y: Any) -> Array:
+    """The cosine between the centred Gram matrix and the centred `y y'`. Higher is better.
+
+    `y` has shape (n,) or (n, c). Give more than two classes as one-hot columns.
+    """
+    return _alignment(as_kernel(k), as_batch(X), as_targets(y))
+
+
+@operation
+def _log_marginal_likelihood(k: Kernel, X: Any, y: Any, noise: Array, noiseless: int) -> Array:
+    y = columns(targets(y, X))
+    system = build_system(ready(k), X, y, noise, noiseless)
+    spread = y.shape[1] * system.log_determinant() + y.size * math.log(2 * math.pi)
+    return -0.5 * (system.quadratic() + spread)
+
+
+@operation
+def _leave_one_out(k: Kernel, X: Any, y: Any, noise: Array, noiseless: int) -> Array:
+    system = build_system(ready(k), X, columns(targets(y, X)), noise, noiseless)
+    return jnp.mean(system.held_out_residuals() ** 2)
+
+
+def _centred(M: Array) -> Array:
+    """Columns less their means. A constant column gives exact zeros."""
+    M = M - M[0]
+    return M - M.mean(axis=0)
+
+
+def _largest(M: Array) -> Array:
+    return jax.lax.stop_gradient(jnp.abs(M).max())
+
+
+@operation
+def _alignment(k: Kernel, X: Any, y: Any) -> Array:
+    k, y = ready(k), _centred(columns(targets(y, X)))
+    require(_largest(y) > 0, "y is constant, so its alignment with a kernel is not defined.")
+    y /= _largest(y)
+    A = embed_finite(k, X)
+    thin = feature_count(k, A) < len(y)
+    raw = k.features(A) if thin else k.block(A, A)
+    M = _centred(raw) if thin else _centred(_centred(raw).T)
+    floor = 0 if thin else 100 * epsilon() * _largest(raw)
+    require(
+        _largest(M) > floor,
+        "The kernel is constant on these points, up to round-off, so its alignment is not "
+        "defined. Is a lengthscale far too long?",
+    )
+    M /= _largest(M)
+    overlap = jnp.sum((M.T @ y) ** 2) if thin else jnp.sum(y * (M @ y))
+    return overlap / (jnp.linalg.norm(M.T @ M if thin else M) * jnp.linalg.norm(y.T @ y))

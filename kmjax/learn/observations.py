@@ -1,0 +1,76 @@
+"""Reading the targets and the noise of a supervised problem."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kmjax.core.batches import as_batch, is_field
+from kmjax.core.holding import floats
+from kmjax.core.parameters import unwrap
+from kmjax.core.points import plain
+from kmjax.numerics.checks import require
+from kmjax.numerics.tiling import count
+from kmjax.numerics.transforms import concrete
+
+
+def as_targets(y: Any) -> Any:
+    """`y` as one field of a batch, for `targets` to read inside an operation."""
+    expected = "y must be numbers of shape (n,) or (n, c), with no missing value"
+    try:
+        data = y.to_numpy() if hasattr(y, "to_numpy") else list(y) if type(y) is tuple else y
+        field = as_batch(data)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{expected}. Encode classes one-hot. Got {y!r:.80}") from error
+    if not (is_field(field) or isinstance(field, np.ndarray | jax.Array)):
+        raise TypeError(f"{expected}, got {type(y).__name__}.")
+    return field
+
+
+def targets(field: Any, X: Any) -> Array:
+    """The targets as floats of shape (n,) or (n, c), checked against the batch `X`."""
+    y = floats(plain(field))
+    if y.ndim > 2 or len(y) != count(X) or not y.size:
+        raise ValueError(
+            f"y has shape {y.shape}, and X has {count(X)} points. y needs one row per point, "
+            "of shape (n,) or (n, c), and there must be at least one."
+        )
+    finite = jnp.isfinite(columns(y)).all(axis=1)
+    require(finite, "y is NaN or infinite in row {}. Drop or fill it.", jnp.argmin(finite))
+    return y
+
+
+def columns(y: Array) -> Array:
+    """`y` with shape (n, c)."""
+    return y.reshape(len(y), -1)
+
+
+def as_noise(noise: Any) -> tuple[Array, int]:
+    """The noise as a bare array and, if it is per point, how many are known to have none."""
+    if noise is None:
+        raise TypeError("noise is the variance of the observation noise: pass 0 for none.")
+    noise = unwrap(noise)
+    with jax.ensure_compile_time_eval():
+        noise = floats(noise)
+    known = concrete(noise) if noise.ndim else None
+    return noise, 0 if known is None else int(np.sum(known == 0))
+
+
+def variances(noise: Array, n: int) -> Array:
+    """The noise variance of each of `n` points, checked."""
+    if noise.shape not in ((), (n,), (n, 1)):
+        raise ValueError(
+            f"noise has shape {noise.shape}, and there are {n} points. Give one variance, or one "
+            "per point."
+        )
+    noise = jnp.broadcast_to(noise.ravel(), n)
+    valid = jnp.isfinite(noise) & (noise >= 0)
+    require(
+        valid,
+        "noise is a variance and must be finite and non-negative, got {}. To learn it, mark it "
+        "with km.Positive.",
+        noise[jnp.argmin(valid)],
+    )
+    return noise

@@ -1,0 +1,66 @@
+"""Gaussian process regression, whose mean is kernel ridge regression."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+from jax import Array
+
+from kmjax.core.batches import as_batch, match
+from kmjax.core.holding import hold, release
+from kmjax.core.kernel import Kernel, as_kernel, ready
+from kmjax.learn.observations import as_noise, as_targets, columns, targets
+from kmjax.learn.systems import TOLERANCE, Predictor, build_system
+from kmjax.numerics.checks import operation
+from kmjax.numerics.tiling import map_tiles, rows_per_tile, take
+
+
+class Posterior(eqx.Module):
+    """A Gaussian process given data. It is a pytree, with the kernel's set-up work done."""
+
+    kernel: Kernel
+    predictor: Predictor
+    example: Any
+    one_target: bool = eqx.field(static=True)
+
+    def mean(self, X: Any) -> Array:
+        """The posterior mean at each point: shape (m,), or (m, c) if `y` had c columns."""
+        return _mean(self, as_batch(X))
+
+    def variance(self, X: Any) -> Array:
+        """The posterior variance of the function at each point, without noise: shape (m,)."""
+        return _variance(self, as_batch(X))
+
+
+def regress(k: Kernel, X: Any, y: Any, noise: Any) -> Posterior:
+    """The posterior of a zero-mean Gaussian process, with `.mean(X)` and `.variance(X)`.
+
+    `y` has shape (n,) or (n, c). `noise` is a variance: a number, a mark, or one per point. The
+    mean is kernel ridge regression with `noise` as the penalty.
+    """
+    return _regress(as_kernel(k), as_batch(X), as_targets(y), *as_noise(noise))
+
+
+@operation
+def _regress(k: Kernel, X: Any, y: Any, noise: Array, noiseless: int) -> Posterior:
+    k, y = ready(k), targets(y, X)
+    # Looser than the objectives, so that whatever `fit` reaches with them can be used.
+    system = build_system(k, X, columns(y), noise, noiseless, 2 * TOLERANCE)
+    return Posterior(k, system.predictor(), hold(take(X, slice(1))), y.ndim == 1)
+
+
+def _predict(posterior: Posterior, X: Any, moment: Callable[[Kernel, Any], Array]) -> Array:
+    k = posterior.kernel
+    B = k.embed(match(X, release(posterior.example)))
+    return map_tiles(lambda B: moment(k, B), B, rows_per_tile(len(posterior.predictor.weights)))
+
+
+@operation
+def _mean(posterior: Posterior, X: Any) -> Array:
+    mean = _predict(posterior, X, posterior.predictor.mean)
+    return mean[:, 0] if posterior.one_target else mean
+
+
+@operation
+def _variance(posterior: Posterior, X: Any) -> Array:
+    return _predict(posterior, X, posterior.predictor.variance)

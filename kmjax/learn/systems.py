@@ -1,0 +1,223 @@
+"""The linear system `(gram + diag(noise)) x = y`, and the ways to solve it.
+
+Objectives and regression see only `System` and `Predictor`, and `build_system` picks the way.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from kmjax.core.batches import USE_X64
+from kmjax.core.holding import hold, release
+from kmjax.core.kernel import Kernel
+from kmjax.learn.observations import variances
+from kmjax.numerics import cholesky
+from kmjax.numerics.checks import require
+from kmjax.numerics.tiling import fold_tiles, map_tiles, rows_per_tile, sum_tiles, take
+from kmjax.numerics.transforms import epsilon, float_type
+
+# The share of a result that round-off may reach, by the estimates below.
+TOLERANCE = 4e-3
+
+
+class Predictor(eqx.Module):
+    """The posterior at a tile `B` of points, embedded by the prepared kernel `k`."""
+
+    weights: Array
+
+    def mean(self, k: Kernel, B: Any) -> Array:
+        """The (rows, c) means."""
+        raise NotImplementedError
+
+    def variance(self, k: Kernel, B: Any) -> Array:
+        """The variances of the latent function."""
+        raise NotImplementedError
+
+
+class System:
+    """`C = gram + diag(noise)` with (n, c) targets `y`. It lives inside one operation."""
+
+    def log_determinant(self) -> Array:
+        """`log det C`."""
+        raise NotImplementedError
+
+    def quadratic(self) -> Array:
+        """`y' C^-1 y`, summed over the columns."""
+        raise NotImplementedError
+
+    def held_out_residuals(self) -> Array:
+        """Each target less its prediction from all other points."""
+        raise NotImplementedError
+
+    def predictor(self) -> Predictor:
+        """What prediction needs, as a pytree of float arrays."""
+        raise NotImplementedError
+
+
+def feature_count(k: Kernel, A: Any) -> float:
+    """How many features a prepared kernel has, maybe infinitely many, without building any."""
+    return jax.eval_shape(lambda: k.features(take(A, slice(1)))).shape[1] if k.finite else np.inf
+
+
+def embed_finite(k: Kernel, X: Any) -> Any:
+    """The embedding of a batch, at each of whose points the kernel must be finite."""
+    A = k.embed(X)
+    finite = jnp.isfinite(jax.lax.stop_gradient(k.diagonal(A)))
+    require(
+        finite,
+        "The kernel is not finite at row {} of X. The point holds NaN or infinity, or the kernel "
+        "overflows there. Drop the point or rescale the data.",
+        jnp.argmin(finite),
+    )
+    return A
+
+
+def build_system(
+    k: Kernel, X: Any, y: Array, noise: Array, noiseless: int, tolerance: float = TOLERANCE
+) -> System:
+    """The cheapest system for a prepared kernel. `noiseless` points are known to have no noise."""
+    A, noise = embed_finite(k, X), variances(noise, len(y))
+    m = feature_count(k, A)
+    if m < len(y) and not 0 < noiseless <= m:
+        return Features(k, A, y, noise, tolerance)
+    return Dense(k, A, y, noise, tolerance)
+
+
+def _require_resolved(error: Array, tolerance: float, noise: Array) -> None:
+    remedy = f"{USE_X64}, or raise" if epsilon() > 1e-10 else "Raise"
+    require(
+        error <= tolerance,
+        f"The Gram matrix plus noise (smallest {{:.3g}}) cannot be factored accurately in "
+        f"{float_type()}: it is singular, too ill-conditioned or not positive definite. {remedy} "
+        "the noise: repeated or close points and smooth kernels need more. No jitter is added.",
+        noise.min(),
+    )
+
+
+class Dense(System):
+    """By the Cholesky factor of the whole matrix: O(n^3) time and O(n^2) memory."""
+
+    def __init__(self, k: Kernel, A: Any, y: Array, noise: Array, tolerance: float):
+        self.points, self.y = A, y
+        self.C = k.block(A, A) + jnp.diag(noise)
+        self.L = jax.lax.linalg.cholesky(self.C, symmetrize_input=False)
+        # Rounding moves each entry by a share of the diagonal, and the inverse magnifies that by
+        # one over the least eigenvalue at unit diagonal. One step of inverse iteration finds it.
+        diagonal = jax.lax.stop_gradient(k.diagonal(A) + noise)[:, None]
+        probes = jnp.sqrt(diagonal) * np.random.default_rng(0).normal(size=(len(y), 2))
+        solved = cholesky.solve(self.C, self.L, jnp.concatenate([y, probes], axis=1))
+        self.weights, images = solved[:, :-2], solved[:, -2:]
+        gain = jnp.sum(diagonal * images**2) / jnp.abs(jnp.sum(images * probes))
+        _require_resolved(epsilon() * gain, tolerance, noise)
+
+    def log_determinant(self) -> Array:
+        return cholesky.log_determinant(self.C, self.L)
+
+    def quadratic(self) -> Array:
+        return jnp.sum(self.y * self.weights)
+
+    def held_out_residuals(self) -> Array:
+        return self.weights / jnp.diagonal(cholesky.inverse(self.C, self.L))[:, None]
+
+    def predictor(self) -> Predictor:
+        return _DensePredictor(self.weights, self.L, hold(self.points))
+
+
+class _DensePredictor(Predictor):
+    factor: Array
+    points: Any
+
+    def mean(self, k: Kernel, B: Any) -> Array:
+        return k.block(B, release(self.points)) @ self.weights
+
+    def variance(self, k: Kernel, B: Any) -> Array:
+        explained = solve_triangular(self.factor, k.block(B, release(self.points)).T, lower=True)
+        return jnp.maximum(k.diagonal(B) - jnp.sum(explained**2, axis=0), 0)
+
+
+class Features(System):
+    """As ridge regression on m < n features: O(n m^2) time, a tile of features at a time.
+
+    Woodbury's identity squares the condition number and subtracts large numbers. So a QR pass
+    first finds the weights, and a basis in which their precision is the identity. A second pass
+    writes the problem around those. It is exact for any weights and basis, so only it is
+    differentiated, and it subtracts only round-off.
+    """
+
+    def __init__(self, k: Kernel, A: Any, y: Array, noise: Array, tolerance: float):
+        (n, c), m = y.shape, int(feature_count(k, A))
+        require(
+            noise > 0,
+            f"The Gram matrix is singular and cannot be factored: the kernel has {m} features "
+            f"for {n} points, and the noise is 0. Give a positive noise.",
+        )
+        self.k, self.data, self.noise, self.tolerance = k, (A, y, noise), noise, tolerance
+        self.limit = max(rows_per_tile(m + c), 2 * m)
+
+        def scaled(data: Any, indices: Array, real: Array) -> tuple[Array, Array]:
+            A, y, noise = take(data, indices)
+            scale = (real * jax.lax.rsqrt(noise))[:, None]
+            return k.features(A) * scale, y * scale
+
+        def stack(R: Array, indices: Array, real: Array) -> Array:
+            rows = jax.lax.stop_gradient(jnp.hstack(scaled(self.data, indices, real)))
+            return jnp.linalg.qr(jnp.vstack([rows, R]), mode="r")
+
+        R = fold_tiles(stack, jnp.diag(jnp.arange(m + c) < m).astype(y.dtype), n, self.limit)
+        R = jax.lax.stop_gradient(R)
+        basis = solve_triangular(R[:m, :m], jnp.eye(m))
+        guess = solve_triangular(R[:m, :m], R[:m, m:])
+
+        def moments(indices: Array, real: Array) -> tuple[Array, ...]:
+            F, b = scaled(self.data, indices, real)
+            white, residual = F @ basis, b - F @ guess
+            return white.T @ white, white.T @ residual, jnp.sum(residual**2)
+
+        prior = basis.T @ basis, -basis.T @ guess, jnp.sum(guess**2)
+        precision, slope, misfit = map(jnp.add, prior, sum_tiles(moments, prior, n, self.limit))
+        L = jnp.linalg.cholesky(precision)
+        step = solve_triangular(L, slope, lower=True)
+        self.root = solve_triangular(L, basis.T, lower=True).T
+        self.weights = guess + self.root @ step
+        self.misfit = misfit - jnp.sum(step**2)
+        self.pivots = jnp.abs(jnp.diagonal(R)[:m]) * jnp.diagonal(L)
+
+        # Rounding the features and the residuals adds its square to the precision and the misfit.
+        sizes = epsilon() * jnp.linalg.norm(R[:, :m], axis=0)[:, None]
+        error = jnp.sum((sizes * basis) ** 2) + jnp.sum((sizes * guess) ** 2) / (n * c + misfit)
+        _require_resolved(error, tolerance, noise)
+
+    def log_determinant(self) -> Array:
+        return jnp.log(self.noise).sum() + 2 * jnp.log(self.pivots).sum()
+
+    def quadratic(self) -> Array:
+        return self.misfit
+
+    def held_out_residuals(self) -> Array:
+        predictor = self.predictor()
+
+        def tile(data: Any) -> tuple[Array, Array]:
+            A, y, noise = data
+            return y - predictor.mean(self.k, A), 1 - predictor.variance(self.k, A) / noise
+
+        residuals, unexplained = map_tiles(tile, self.data, self.limit)
+        _require_resolved(epsilon() / jnp.maximum(unexplained.min(), 0), self.tolerance, self.noise)
+        return residuals / unexplained[:, None]
+
+    def predictor(self) -> Predictor:
+        return _FeaturePredictor(self.weights, self.root)
+
+
+class _FeaturePredictor(Predictor):
+    root: Array
+
+    def mean(self, k: Kernel, B: Any) -> Array:
+        return k.features(B) @ self.weights
+
+    def variance(self, k: Kernel, B: Any) -> Array:
+        return jnp.sum((k.features(B) @ self.root) ** 2, axis=1)
