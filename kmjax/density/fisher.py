@@ -1,6 +1,7 @@
 """The Fisher kernel."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any, Literal
 
 import equinox as eqx
@@ -16,12 +17,14 @@ from kmjax.core.parameters import (
     require_domains,
     unwrap,
 )
+from kmjax.density.conditional import Conditional
+from kmjax.density.diagnosis import Diagnosis, diagnose_information
+from kmjax.density.distributions import from_numpyro
 from kmjax.density.model import LogDensity, Model, build_model, hold_log_density
 from kmjax.density.routes import choose_route
-from kmjax.density.sources import Empirical, Identity, Known, Sampled, Source
+from kmjax.density.sources import Identity, Known, Source
 from kmjax.density.whitened import Options, whitened
 from kmjax.numerics.checks import operation
-from kmjax.numerics.tiling import count
 
 _CHOICES = """A log-density does not say where its mass lies, so choose one:
   km.Continuous(lower, upper)          the integral under the model
@@ -74,6 +77,13 @@ class Fisher(Kernel):
                 f"normalized=False needs the model's mean score, which "
                 f"{type(information).__name__} cannot give. Use a support or a sampler."
             )
+        if not normalized and isinstance(information, Conditional):
+            draws = information.response.num_points()
+            if draws is not None and draws < 100:
+                raise ValueError(
+                    "normalized=False takes the mean score at each covariate from its own draws, "
+                    f"which needs num_samples of at least 100, got {draws}."
+                )
         self.theta = parameters(theta)
         self.information = information
         self.damping = None if isinstance(damping, numbers.Real) and damping == 0 else damping
@@ -83,6 +93,22 @@ class Fisher(Kernel):
     def __check_init__(self) -> None:
         if self.damping is not None and (shape := unwrap(self.damping).shape):
             raise ValueError(f"damping must be one number, got shape {shape}.")
+
+    @classmethod
+    def from_distribution(
+        cls, build: Callable[[Any], Any], theta: Any, key: Array | None = None, **options: Any
+    ) -> "Fisher":
+        """The Fisher kernel of the NumPyro distribution `build(theta)`.
+
+        The information is exact if a point is a scalar. Otherwise it is sampled, which needs `key`.
+        `options` are `structure`, `damping`, and `num_samples` for a sampled information.
+        """
+        log_density, source = from_numpyro(build, theta, key, options.pop("num_samples", 10_000))
+        return cls(log_density, theta, source, **options)
+
+    def diagnosis(self) -> Diagnosis:
+        """The figures that `km.diagnose` reports."""
+        return diagnose_information(self)
 
     @property
     def finite(self) -> bool:
@@ -95,18 +121,13 @@ class Fisher(Kernel):
 
     def prepare(self) -> Kernel:
         model, source, options = self.parts()
-        if (
-            isinstance(source, Empirical | Sampled)
-            and not options.diagonal
-            and self.damping is None
-        ):
-            rows = source.num_samples if isinstance(source, Sampled) else count(source.example())
-            if rows < model.size:
-                raise ValueError(
-                    f"{type(source).__name__} has {rows} points for {model.size} parameters, so "
-                    "the information is singular by chance and the kernel means nothing. Use more "
-                    'points, damping > 0 or structure="diagonal"; km.project shortens the features.'
-                )
+        rows = source.num_points()
+        if rows is not None and rows < model.size and not options.diagonal and self.damping is None:
+            raise ValueError(
+                f"{type(source).__name__} has {rows} points for {model.size} parameters, so "
+                "the information is singular by chance and the kernel means nothing. Use more "
+                'points, damping > 0 or structure="diagonal"; km.project shortens the features.'
+            )
         return choose_route(model, source, options)
 
 

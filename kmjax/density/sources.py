@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax.core.batches import as_batch
+from kmjax.core.batches import as_batch, match
 from kmjax.core.holding import hold, hold_function, release
 from kmjax.core.parameters import parameters, reference
 from kmjax.density.model import Model
+from kmjax.numerics.refinement import Rule
 from kmjax.numerics.tiling import count, map_tiles, rows_per_tile, sum_tiles, take
 from kmjax.numerics.transforms import tangent_only
 
@@ -23,6 +24,13 @@ class Measure(NamedTuple):
     length: int
     tile: Callable[[Array], tuple[Any, Array]]
     kind: Literal["exact", "sampled", "data"]
+    groups: int = 1  # the points come in this many runs of equal length, one for each covariate
+    log_mass: Array | None = None  # of an exact measure, before it was normalised
+    rule: Rule | None = None  # the figures of the adaptive rule that placed the points
+
+    def group_of(self, indices: Array) -> Array:
+        """The group of each of these points."""
+        return indices // (self.length // self.groups)
 
 
 class Source(eqx.Module):
@@ -36,6 +44,23 @@ class Source(eqx.Module):
         """A batch of the source's own points, whose layout other points must match, or None."""
         return None
 
+    def accept(self, X: Any) -> Any:
+        """A batch of a user's points, checked to have the layout of the source's own."""
+        example = self.example()
+        return X if example is None else match(X, example)
+
+    def excludes(self, X: Any) -> Array:
+        """For each point of a plain batch, whether the source declares that it cannot occur."""
+        return jnp.zeros(count(X), bool)
+
+    def outline(self) -> "Source":
+        """This source less the bulk of its data: enough for `accept` and `excludes`."""
+        return self
+
+    def num_points(self) -> int | None:
+        """The number of random points behind the information; None if it is exact."""
+        return None
+
 
 def exact_measure(model: Model, nodes: Any, log_weights: Array | float = 0.0) -> Measure:
     """The model's own distribution on `nodes`, given their log base weights."""
@@ -45,10 +70,34 @@ def exact_measure(model: Model, nodes: Any, log_weights: Array | float = 0.0) ->
     possible = fixed != -jnp.inf
     nodes = take(nodes, jnp.where(possible, jnp.arange(len(fixed)), jnp.argmax(fixed)))
     weights = jax.nn.softmax(jnp.where(possible, fixed + tangent_only(logits(nodes)), -jnp.inf))
-    return Measure(len(weights), lambda i: (take(nodes, i), weights[i]), "exact")
+    tile = lambda i: (take(nodes, i), weights[i])
+    return Measure(len(weights), tile, "exact", log_mass=jax.nn.logsumexp(fixed))
 
 
-def _reference_points(X: Any, name: str) -> Any:
+def group_means(model: Model, measure: Measure, groups: Array) -> tuple[Array, Array]:
+    """The total weight and the mean score of each of these groups of a measure's points."""
+    each = measure.length // measure.groups
+
+    def one(group: Array) -> tuple[Array, Array]:
+        def mean(centre: Array) -> tuple[Array, Array]:
+            def term(indices: Array, real: Array) -> tuple[Array, Array]:
+                X, weights = measure.tile(group * each + indices)
+                weights = jnp.where(real, weights, 0)
+                return weights.sum(), weights @ (model.scores(X)[1] - centre)
+
+            like = jnp.zeros(()), centre
+            total, moment = sum_tiles(term, like, each, rows_per_tile(model.size))
+            return centre + moment / total, total
+
+        # The second pass makes a constant score cancel exactly, so that it is no feature.
+        centre, totals = jax.lax.scan(lambda c, _: mean(c), jnp.zeros(model.size), length=2)
+        return totals[-1], centre
+
+    return jax.lax.map(jax.checkpoint(one, prevent_cse=False), groups)
+
+
+def reference_points(X: Any, name: str) -> Any:
+    """A non-empty batch, held."""
     if not count(batch := as_batch(X)):
         raise ValueError(f"{name} needs at least one point.")
     return hold(batch)
@@ -60,13 +109,21 @@ class Finite(Source):
     values: Any = reference()
 
     def __init__(self, values: Any):
-        self.values = _reference_points(list(values) if type(values) is range else values, "Finite")
+        self.values = reference_points(list(values) if type(values) is range else values, "Finite")
 
     def example(self) -> Any:
         return release(self.values)
 
     def measure(self, model: Model) -> Measure:
         return exact_measure(model, model.points(self.example()))
+
+    def excludes(self, X: Any) -> Array:
+        # An index out of range is clamped in silence, so the log-density cannot be relied on.
+        values = self.example()
+        if not (eqx.is_array(values) and jnp.issubdtype(values.dtype, jnp.integer)):
+            return super().excludes(X)
+        rows, values = X.reshape(len(X), values[0].size), values.reshape(len(values), -1)
+        return ((rows < values.min(0)) | (rows > values.max(0))).any(1)
 
 
 class Empirical(Source):
@@ -75,10 +132,16 @@ class Empirical(Source):
     points: Any = reference()
 
     def __init__(self, X: Any):
-        self.points = _reference_points(X, "Empirical")
+        self.points = reference_points(X, "Empirical")
 
     def example(self) -> Any:
         return release(self.points)
+
+    def outline(self) -> Source:
+        return Empirical(take(self.example(), slice(1)))
+
+    def num_points(self) -> int:
+        return count(self.example())
 
     def measure(self, model: Model) -> Measure:
         X = model.points(self.example())
@@ -107,24 +170,34 @@ class Sampled(Source):
         if self.num_samples < 1:
             raise ValueError(f"num_samples must be at least 1, got {num_samples}.")
 
+    def num_points(self) -> int:
+        return self.num_samples
+
+    def draw(self, model: Model, index: Array, *given: Any) -> Any:
+        """Draw number `index`. A conditional sampler is `given` its covariate."""
+        key = jax.random.fold_in(release(self.key), index)
+        return release(self.sampler)(key, release(jax.lax.stop_gradient(model.theta)), *given)
+
     def measure(self, model: Model) -> Measure:
-        sampler, key, number = release(self.sampler), release(self.key), self.num_samples
-        theta = release(jax.lax.stop_gradient(model.theta))
+        return sampled_measure(model, lambda i: self.draw(model, i), self.num_samples)
 
-        def draws(indices: Array) -> tuple[Any, Array]:
-            draw = lambda i: sampler(jax.random.fold_in(key, i), theta)
-            X = jax.lax.stop_gradient(jax.vmap(draw)(indices))
-            return X, jnp.exp(tangent_only(model.log_probs(X)))
 
-        ratios = lambda indices, real: jnp.sum(draws(indices)[1] * real)
-        limit = rows_per_tile(model.size)
-        total = number + tangent_only(sum_tiles(ratios, jnp.zeros(()), number, limit))
+def sampled_measure(model: Model, draw: Callable[[Array], Any], number: int) -> Measure:
+    """Equal weights on `draw(0)`, ..., `draw(number - 1)`, moving as likelihood ratios do."""
 
-        def tile(indices: Array) -> tuple[Any, Array]:
-            X, ratio = draws(indices)
-            return X, ratio / total
+    def draws(indices: Array) -> tuple[Any, Array]:
+        X = jax.lax.stop_gradient(jax.vmap(draw)(indices))
+        return X, jnp.exp(tangent_only(model.log_probs(X)))
 
-        return Measure(number, tile, "sampled")
+    ratios = lambda indices, real: jnp.sum(draws(indices)[1] * real)
+    limit = rows_per_tile(model.size)
+    total = number + tangent_only(sum_tiles(ratios, jnp.zeros(()), number, limit))
+
+    def tile(indices: Array) -> tuple[Any, Array]:
+        X, ratio = draws(indices)
+        return X, ratio / total
+
+    return Measure(number, tile, "sampled")
 
 
 class Known(Source):

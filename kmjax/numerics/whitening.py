@@ -160,7 +160,8 @@ def _add_square(total: Array, S: Array) -> Array:
 
 def _probe(rows: Rows) -> tuple[Array, Array]:
     """Some rows from all over, scaled up to stand for all, and the round-off in them."""
-    number = min(rows.length, 512, rows_per_tile(rows.size))
+    # Most slots of an adaptive rule have no weight, so a small model is probed more densely.
+    number = min(rows.length, max(min(512, rows_per_tile(rows.size)), 2**15 // rows.size))
     indices = jnp.arange(number)
     if number < rows.length:
         # The golden ratio jitters the stride, so that it cannot fall in step with the rows.
