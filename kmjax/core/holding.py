@@ -93,6 +93,13 @@ def hold_function(fn: Callable[..., Any], name: str) -> Any:
     return hold(fn)
 
 
+def hold_key(key: Array) -> Any:
+    """`hold` for a random key."""
+    if not isinstance(key, jax.Array):
+        raise TypeError(f"key must be a JAX key such as jax.random.key(0), got {key!r}.")
+    return hold(key)
+
+
 def release(tree: Any) -> Any:
     """The tree that `hold` was given."""
 

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from kmjax.numerics.devices import automatic, run_on, spread_over
 from kmjax.numerics.transforms import concrete, float_type
 
 P = ParamSpec("P")
@@ -53,6 +54,13 @@ def require_rows(ok: Array, message: Message, *values: Array) -> None:
         _checks.get().append(_Check(jnp.all(ok), shown, message, False))
 
 
+def require_finite(values: Array, name: str) -> None:
+    """`require` that each row of `values` is finite."""
+    finite = jnp.isfinite(values).all(axis=range(1, values.ndim))
+    if finite.size:
+        require(finite, name + " is not finite at row {}.", jnp.argmin(finite))
+
+
 def _is_traced(leaf: Any) -> bool:
     return eqx.is_array(leaf) or isinstance(leaf, float)
 
@@ -66,6 +74,7 @@ def operation(fn: Callable[P, T]) -> Callable[P, T]:
     """Compile `fn` once per structure and shape, with full-precision matmuls and `require`.
 
     Arrays and floats in the arguments are traced, in the current precision. All else is static.
+    A keyword argument `mesh` spreads the tiles over its devices.
     """
 
     @functools.wraps(fn, assigned=("__name__",))
@@ -75,7 +84,7 @@ def operation(fn: Callable[P, T]) -> Callable[P, T]:
         checks: list[_Check] = []
         token = _checks.set(checks)
         try:
-            with jax.default_matmul_precision("highest"):
+            with jax.default_matmul_precision("highest"), spread_over(kwargs.get("mesh")):
                 result = fn(*args, **kwargs)
         finally:
             _checks.reset(token)
@@ -90,10 +99,13 @@ def operation(fn: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        mesh: Any = kwargs.get("mesh")
+        if mesh is not None:
+            mesh = kwargs["mesh"] = automatic(mesh)
         leaves, structure = jax.tree.flatten((args, kwargs))
         traced = [leaf if _is_traced(leaf) else None for leaf in leaves]
         static = tuple(None if _is_traced(leaf) else leaf for leaf in leaves)
-        result, checks = compiled(traced, static, structure)
+        result, checks = run_on(mesh, lambda traced: compiled(traced, static, structure), traced)
         for check in checks:
             if (ok := concrete(check.ok)) is not None and not ok:
                 values = [np.asarray(concrete(value))[()] for value in check.values]

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kmjax.numerics.devices import device_count, spread
+
 T = TypeVar("T")
 
 
@@ -28,23 +30,32 @@ def rows_per_tile(width: int) -> int:
 
 
 def _split(total: int, limit: int) -> tuple[int, int]:
-    tiles = max(math.ceil(total / limit), 1)
-    return tiles, math.ceil(total / tiles)
+    """The number and the size of the tiles. Each device of a mesh takes `limit` rows of one."""
+    devices = device_count()
+    tiles = max(math.ceil(total / (limit * devices)), 1)
+    return tiles, math.ceil(total / (tiles * devices)) * devices
+
+
+def stack_tiles(batch: T, limit: int) -> tuple[T, Array]:
+    """The batch with a leading axis of tiles, and which of its rows are real.
+
+    The last tile repeats a real point to fill up, as zeros may lie outside a model's support.
+    """
+    total = count(batch)
+    tiles, size = _split(total, limit)
+    fill = lambda x: jnp.concatenate([x, jnp.repeat(x[-1:], tiles * size - total, axis=0)])
+    stacked = jax.tree.map(lambda x: fill(x).reshape(tiles, size, *x.shape[1:]), batch)
+    return stacked, jnp.arange(tiles * size).reshape(tiles, size) < total
 
 
 def map_tiles(fn: Callable[[Any], T], batch: Any, limit: int) -> T:
     """`fn(batch)` for a function that treats each point alone, at most `limit` points at a time."""
     total = count(batch)
-    tiles, size = _split(total, limit)
-    if tiles == 1:
+    if total <= limit:
         return fn(batch)
-
-    def tile(start: Array) -> T:
-        # The last tile repeats a real point, as zeros may lie outside a model's support.
-        return fn(take(batch, jnp.minimum(start + jnp.arange(size), total - 1)))
-
-    result = jax.lax.map(jax.checkpoint(tile, prevent_cse=False), size * jnp.arange(tiles))
-    return jax.tree.map(lambda x: x.reshape(tiles * size, *x.shape[2:])[:total], result)
+    tile = jax.checkpoint(lambda rows: fn(jax.tree.map(spread, rows)), prevent_cse=False)
+    result = jax.lax.map(tile, stack_tiles(batch, limit)[0])
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:total], result)
 
 
 def fold_tiles(step: Callable[[T, Array, Array], T], state: T, total: int, limit: int) -> T:
@@ -56,7 +67,7 @@ def fold_tiles(step: Callable[[T, Array, Array], T], state: T, total: int, limit
     tiles, size = _split(total, limit)
 
     def tile(state: T, start: Array | int) -> tuple[T, None]:
-        indices = start + jnp.arange(size)
+        indices = spread(start + jnp.arange(size))
         return step(state, jnp.minimum(indices, total - 1), indices < total), None
 
     if tiles == 1:

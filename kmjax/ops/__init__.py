@@ -1,6 +1,20 @@
 """The compiled operations on any kernel."""
 
+from kmjax.ops.approximations import nystrom, random_features
 from kmjax.ops.dense import diag, distance, features, gram
 from kmjax.ops.freezing import freeze
+from kmjax.ops.products import matvec
+from kmjax.ops.solving import Iterative, solve
 
-__all__ = ["diag", "distance", "features", "freeze", "gram"]
+__all__ = [
+    "Iterative",
+    "diag",
+    "distance",
+    "features",
+    "freeze",
+    "gram",
+    "matvec",
+    "nystrom",
+    "random_features",
+    "solve",
+]

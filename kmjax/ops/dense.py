@@ -4,16 +4,22 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from kmjax.core.batches import as_batch, as_batches
 from kmjax.core.kernel import Kernel, as_kernel, embed_pair, finite_features, ready
 from kmjax.numerics.checks import operation
+from kmjax.numerics.devices import map_devices, require_memory
+from kmjax.numerics.tiling import count
 from kmjax.numerics.transforms import safe_sqrt
 
 
-def gram(k: Kernel, X: Any, Y: Any = None) -> Array:
-    """The (n, m) matrix of `k(x, y)` over the points of `X` and of `Y`, which defaults to `X`."""
-    return _gram(as_kernel(k), *as_batches(X, Y))
+def gram(k: Kernel, X: Any, Y: Any = None, *, mesh: Mesh | None = None) -> Array:
+    """The (n, m) matrix of `k(x, y)` over the points of `X` and of `Y`, which defaults to `X`.
+
+    With a `mesh`, its devices share the rows.
+    """
+    return _gram(as_kernel(k), *as_batches(X, Y), mesh=mesh)
 
 
 def diag(k: Kernel, X: Any) -> Array:
@@ -31,10 +37,18 @@ def distance(k: Kernel, X: Any, Y: Any = None) -> Array:
     return _distance(as_kernel(k), *as_batches(X, Y))
 
 
+def require_dense(X: Any, Y: Any) -> None:
+    """Refuse a matrix over these batches that cannot fit in memory."""
+    remedy = "km.matvec and km.solve work with it without holding it."
+    require_memory((count(X), count(X if Y is None else Y)), "The Gram matrix", remedy)
+
+
 @operation
-def _gram(k: Kernel, X: Any, Y: Any) -> Array:
+def _gram(k: Kernel, X: Any, Y: Any, mesh: Mesh | None) -> Array:
+    require_dense(X, Y)
     k = ready(k)
-    return k.block(*embed_pair(k, X, Y))
+    A, B = embed_pair(k, X, Y)
+    return map_devices(lambda A, rest: rest[0].block(A, rest[1]), A, (k, B))
 
 
 @operation
@@ -50,6 +64,7 @@ def _features(k: Kernel, X: Any) -> Array:
 
 @operation
 def _distance(k: Kernel, X: Any, Y: Any) -> Array:
+    require_dense(X, Y)
     k = ready(k)
     gaps = k.gaps(*embed_pair(k, X, Y))
     return safe_sqrt(gaps * (1 - jnp.eye(len(gaps))) if Y is None else gaps)

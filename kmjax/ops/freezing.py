@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from kmjax.core.kernel import Kernel, as_kernel, ready
 from kmjax.core.parameters import reference
@@ -22,14 +23,15 @@ class Frozen(Kernel):
         return self.kernel.finite
 
 
-def freeze(k: Kernel) -> Kernel:
+def freeze(k: Kernel, *, mesh: Mesh | None = None) -> Kernel:
     """A snapshot of `k` with its set-up work, such as the Fisher information, done once.
 
-    Nothing in it is trainable. It stays differentiable in the points.
+    Nothing in it is trainable. It stays differentiable in the points. With a `mesh`, its devices
+    share the points behind the information.
     """
-    return Frozen(_prepare(as_kernel(k)))
+    return Frozen(_prepare(as_kernel(k), mesh=mesh))
 
 
 @operation
-def _prepare(k: Kernel) -> Any:
+def _prepare(k: Kernel, mesh: Mesh | None) -> Any:
     return ready(k)

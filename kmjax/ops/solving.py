@@ -1,0 +1,159 @@
+"""Linear systems in a Gram matrix that is never held."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+
+from kmjax.core.batches import USE_X64, as_batch
+from kmjax.core.kernel import Kernel, as_kernel, ready
+from kmjax.core.parameters import number, require_domains, unwrap
+from kmjax.core.points import vectors
+from kmjax.numerics import krylov
+from kmjax.numerics.checks import operation, require, require_finite
+from kmjax.numerics.tiling import count, take
+from kmjax.numerics.transforms import epsilon
+from kmjax.ops.products import as_columns, multiply, shaped_like
+
+
+@dataclasses.dataclass(frozen=True)
+class Iterative:
+    """Settings of the matrix-free method: conjugate gradients, and Lanczos for log-determinants.
+
+    Attributes:
+        tolerance: the relative residual that a solve must reach. By default it aims for 1e-11 and
+            accepts 1e-7 in float64, and aims for 1e-6 and accepts 1e-3 in float32.
+        max_steps: the most conjugate-gradient steps in one solve.
+        rank: that of the pivoted Cholesky preconditioner, which takes `n * rank` floats.
+        probes: the number of random vectors behind a log-determinant and its gradient.
+        lanczos_steps: the number of products with each of them.
+        seed: the seed of those vectors.
+    """
+
+    tolerance: float | None = None
+    max_steps: int = 1000
+    rank: int = 256
+    probes: int = 16
+    lanczos_steps: int = 40
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in ("max_steps", 1), ("rank", 1), ("probes", 2), ("lanczos_steps", 4):
+            if not isinstance(value := getattr(self, name), int) or value < least:
+                raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
+        if self.tolerance is not None and not 0 < self.tolerance < 1:
+            raise ValueError(f"tolerance must lie between 0 and 1, got {self.tolerance}.")
+
+
+def factor_greedily(k: Kernel, A: Any, rank: int) -> tuple[Array, Array, Array]:
+    """The pivoted Cholesky factor of a prepared kernel on an embedded batch."""
+    k, A = jax.lax.stop_gradient((k, A))
+    column = lambda pivot: k.block(take(A, pivot[None]), A)[0]
+    return krylov.pivoted_cholesky(column, k.diagonal(A), min(rank, count(A)))
+
+
+class MatrixFree(eqx.Module):
+    """`gram + diag(noise)` for a prepared kernel on an embedded batch, with its preconditioner."""
+
+    kernel: Kernel
+    points: Any
+    noise: Array
+    preconditioner: krylov.Preconditioner
+    settings: Iterative = eqx.field(static=True)
+
+    def __init__(self, kernel: Kernel, points: Any, noise: Array, settings: Iterative):
+        self.kernel, self.points, self.settings = kernel, points, settings
+        self.noise = jnp.broadcast_to(noise, count(points))
+        factor, _, left = factor_greedily(kernel, points, settings.rank)
+        floor = left.mean() + epsilon() * jnp.sum(factor**2, axis=0).max()
+        self.preconditioner = krylov.Preconditioner.build(
+            factor, jax.lax.stop_gradient(self.noise) + floor
+        )
+
+    def multiply(self, V: Array, mapped: bool = False) -> Array:
+        return multiply(self.kernel, self.points, self.points, V, mapped) + self.noise[:, None] * V
+
+    def attempt(self, B: Array) -> tuple[Array, Array]:
+        """The solution for the columns of `B`, or NaN, and the residual. Safe inside a loop."""
+        limits = self.settings.tolerance, self.settings.max_steps
+        return krylov.conjugate_gradients(self.multiply, B, self.preconditioner, *limits)
+
+    def solve(self, B: Array) -> Array:
+        """The solution for the columns of `B`."""
+        solution, residual = self.attempt(B)
+        require_converged(solution, residual, self.settings)
+        return solution
+
+    def log_determinant(self) -> Array:
+        """A stochastic estimate, whose derivatives are estimated from the same probes."""
+        R, settings = self.preconditioner, self.settings
+        shape = (count(self.points), settings.probes)
+        signs = jax.random.rademacher(jax.random.key(settings.seed), shape, self.noise.dtype)
+        fixed = jax.lax.stop_gradient(self)
+        value, settled = krylov.lanczos_log_determinant(
+            lambda v: fixed.multiply(v, mapped=True), R, signs, settings.lanczos_steps
+        )
+        require(
+            settled,
+            f"The log-determinant has not settled after {settings.lanczos_steps} Lanczos steps. "
+            "Raise the noise, or lanczos_steps or rank in km.Iterative.",
+        )
+        limits = settings.tolerance, settings.max_steps
+        return krylov.with_trace_derivative(value, self.multiply, R, signs, *limits)
+
+
+def require_converged(solution: Array, residual: Array, settings: Iterative) -> None:
+    """Fail the running operation if `MatrixFree.attempt` did not converge."""
+    precision = f" {USE_X64}: float32 may be unable to get closer." * (epsilon() > 1e-10)
+    require(
+        jnp.isfinite(solution),
+        f"Conjugate gradients did not converge within {settings.max_steps} steps: the relative "
+        "residual is {:.2g}. The system is too ill-conditioned. Raise the noise, or max_steps or "
+        "rank in km.Iterative." + precision,
+        residual,
+    )
+
+
+def noise_vector(noise: Any, n: int) -> Array:
+    """A noise argument as n variances, checked."""
+    require_domains(noise)
+    noise = unwrap(noise)
+    if noise.shape not in ((), (n,)):
+        raise ValueError(f"noise must be one variance or {n}, one per point, got {noise.shape}.")
+    valid = jnp.isfinite(noise) & (noise >= 0)
+    require(valid, "noise is a variance and must be non-negative, got {}.", noise.min())
+    return jnp.broadcast_to(noise, n)
+
+
+def solve(
+    k: Kernel,
+    X: Any,
+    b: Any,
+    noise: Any,
+    *,
+    method: Iterative | None = None,
+    mesh: Mesh | None = None,
+) -> Array:
+    """`(gram(k, X) + noise * I)^-1 b` by preconditioned conjugate gradients, in linear memory.
+
+    `b` has shape (n,) or (n, c), and `noise` is one variance or one per point. Derivatives come
+    from a second solve, not from the iterations. It is an error if the solve does not converge.
+    """
+    X = as_batch(X)
+    b = as_columns(b, X, "b")
+    return _solve(as_kernel(k), X, b, number(noise), method or Iterative(), mesh=mesh)
+
+
+@operation
+def _solve(k: Kernel, X: Any, b: Any, noise: Any, method: Iterative, mesh: Mesh | None) -> Array:
+    k, B = ready(k), vectors(b)
+    if not len(B):
+        return shaped_like(B, b)
+    A = k.embed(X)
+    require_finite(B, "b")
+    require_finite(k.diagonal(A), "The kernel")
+    return shaped_like(MatrixFree(k, A, noise_vector(noise, len(B)), method).solve(B), b)

@@ -1,0 +1,62 @@
+"""Compares each operation on a mesh with the same on one device. test_devices.py runs it.
+
+With arguments `port rank` it is one of two processes, which meet on loopback.
+"""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+from numpy.testing import assert_allclose
+
+import kmjax as km
+
+jax.config.update("jax_enable_x64", True)
+if sys.argv[1:]:
+    address = f"127.0.0.1:{sys.argv[1]}"
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=int(sys.argv[2]),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        initialization_timeout=120,
+    )
+    mesh = jax.make_mesh((2,), ("hosts",))
+else:
+    jax.config.update("jax_num_cpu_devices", 4)
+    mesh = jax.make_mesh((2, 2), ("a", "b"))
+
+rng = np.random.default_rng(0)
+X, v = rng.normal(size=(43, 3)), rng.normal(size=43)
+k = 2.0 * km.RBF([1.0, 2.0, 3.0])
+draw = lambda key, mu: mu + jax.random.normal(key, mu.shape)
+fisher = km.Fisher(
+    lambda mu, x: -jnp.square(x - mu).sum() / 2, v[:3], km.Sampled(draw, jax.random.key(0), 9001)
+)
+
+
+def compare(fn):
+    for ours, expected in zip(jax.tree.leaves(fn(mesh)), jax.tree.leaves(fn(None)), strict=True):
+        assert_allclose(process_allgather(ours, tiled=True), expected, atol=1e-8)
+
+
+compare(lambda mesh: km.gram(k, X, mesh=mesh))
+compare(lambda mesh: km.gram(km.freeze(fisher, mesh=mesh), X))
+compare(lambda mesh: jax.value_and_grad(lambda k: v @ km.matvec(k, X, v, mesh=mesh))(k))
+compare(lambda mesh: jax.value_and_grad(lambda k: v @ km.solve(k, X, v, 0.1, mesh=mesh))(k))
+assert km.gram(k, X[:40], mesh=mesh).addressable_shards[0].data.shape == (40 // mesh.size, 40)
+
+if not sys.argv[1:]:
+    compare(lambda mesh: km.gram(k, X[:1], X, mesh=mesh))
+    compare(lambda mesh: jax.grad(lambda k: km.gram(k, X, mesh=mesh).sum())(fisher).theta)
+    assert (
+        "all-reduce" in jax.jit(lambda k: km.freeze(k, mesh=mesh)).lower(fisher).compile().as_text()
+    )
+    with jax.set_mesh(mesh):
+        shared = jax.device_put(X[:40], jax.P("a"))
+        total = jax.jit(lambda X: km.gram(k, X, mesh=mesh).sum())(shared)
+    assert_allclose(total, km.gram(k, X[:40]).sum())
+print("agreed")
