@@ -1,11 +1,35 @@
-"""The choice of how a Fisher kernel is evaluated."""
+"""The choice of how a Fisher kernel is evaluated, made from the sizes alone."""
 
 from kmjax.core.kernel import Kernel
+from kmjax.density.conditional import Conditional
 from kmjax.density.model import Model
-from kmjax.density.sources import Source
+from kmjax.density.sources import Identity, Known, Source
+from kmjax.density.structured import Structured
 from kmjax.density.whitened import Options, whitened
+from kmjax.density.woodbury import woodbury
+from kmjax.numerics.devices import require_memory
+
+_SMALL = 1024  # up to this many parameters, plain scores are quickest to compile and to run
+_REMEDY = (
+    'Use structure="diagonal", or damping > 0 with an information from fewer points than '
+    "parameters, which needs no such matrix; km.project shortens the features of either."
+)
 
 
 def choose_route(model: Model, source: Source, options: Options) -> Kernel:
     """The prepared Fisher kernel."""
-    return whitened(model, source, options)
+    if model.size <= _SMALL:
+        return whitened(model, source, options)
+    one_centre = options.normalized or not isinstance(source, Conditional)
+    if not (options.diagonal or isinstance(source, Identity | Known)):
+        if options.damping is not None and one_centre:
+            measure = source.measure(model)
+            if (length := measure.length) < model.size:
+                what = "The Gram matrix of the information's points"
+                require_memory((length, length), what, "Use fewer points. " + _REMEDY, copies=4)
+                return woodbury(model, source, measure, options.damping, options.normalized)
+        require_memory((model.size, model.size), "The full information", _REMEDY, copies=12)
+    k = whitened(model, source, options)
+    if k.factor.ndim == 2 or not one_centre:
+        return k
+    return Structured(model, k.factor, None if options.normalized else k.centre, k.source)
