@@ -7,5 +7,7 @@ from kmjax.density import *
 from kmjax.kernels import *
 from kmjax.learn import *
 from kmjax.ops import *
+from kmjax.ops.derivatives import gradient_gram
+from kmjax.ops.logs import log_gram
 
 __version__ = "0.1.0"

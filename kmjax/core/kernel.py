@@ -1,6 +1,8 @@
 """The base class of every kernel, and the one path by which all are evaluated."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import equinox as eqx
 import jax
@@ -8,8 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax.core.batches import match, single
-from kmjax.core.parameters import check_concrete, require_domains, unwrap
+from kmjax.core.holding import Static
+from kmjax.core.parameters import POSITIVE, check_concrete, hyperparameter, require_domains, unwrap
 from kmjax.core.points import apply, plain, scalar
+from kmjax.core.printing import construction
+from kmjax.numerics.arithmetic import Gaps, Scaled
 from kmjax.numerics.checks import operation
 from kmjax.numerics.distances import Coordinates, squared_distances
 from kmjax.numerics.tiling import pairwise
@@ -18,9 +23,10 @@ from kmjax.numerics.tiling import pairwise
 class Kernel(eqx.Module):
     """A positive semi-definite function `k(s, t)` of two points, and an immutable pytree.
 
-    A subclass declares its hyperparameters as fields and defines `evaluate(self, s, t)`. For more
-    speed it may define the three stages instead: `prepare` runs once per call, `embed` once per
-    point, and `block` once per tile of pairs.
+    A subclass declares its hyperparameters as fields and defines `evaluate(self, s, t)`. Fields
+    may hold numbers, arrays, marks, functions, kernels and Equinox modules; `positive_field`
+    declares one that stays above zero. For more speed a subclass may define the three stages
+    instead: `prepare` runs once per call, `embed` once per point, and `block` once per tile.
     """
 
     # NumPy numbers on the left of an operator defer to the kernel.
@@ -38,7 +44,12 @@ class Kernel(eqx.Module):
                 f"{cls.__name__} defines evaluate, which the block method that it has would "
                 "bypass. Subclass km.Kernel, and hold other kernels in fields."
             )
+        if cls.evaluate is not Kernel.evaluate:
+            _hide_functions(self)
         check_concrete(self)
+
+    def __repr__(self) -> str:
+        return construction(self)
 
     def __call__(self, s: Any, t: Any) -> Array:
         first = single(s)
@@ -66,6 +77,28 @@ class Kernel(eqx.Module):
         one = lambda a: jax.tree.map(lambda leaf: leaf[None], a)
         return jax.vmap(lambda a: self.block(one(a), one(a))[0, 0])(A)
 
+    def log_block(self, A: Any, B: Any) -> Scaled:
+        """`block` in a form that neither underflows nor overflows."""
+        return Scaled.of(self.block(A, B))
+
+    def log_diagonal(self, A: Any) -> Scaled:
+        """`diagonal` in a form that neither underflows nor overflows."""
+        return Scaled.of(self.diagonal(A))
+
+    @property
+    def log_scaled(self) -> bool:
+        """Whether this kernel itself takes its diagonal out of range on ordinary points."""
+        return False
+
+    def unit_diagonal(self) -> "Kernel | None":
+        """This prepared kernel normalised, if it has a better way than dividing."""
+        return None
+
+    @property
+    def has_cusp(self) -> Array | bool:
+        """Whether this kernel itself lacks a second derivative where `s == t`."""
+        return False
+
     def gaps(self, A: Any, B: Any) -> Array:
         """The squared distances between the feature vectors of two embedded batches."""
         if self.finite:
@@ -75,12 +108,15 @@ class Kernel(eqx.Module):
 
     @property
     def finite(self) -> bool:
-        """Whether the kernel has finitely many features, which `features` then gives."""
+        """Whether `features` is a sound way to compute with the kernel."""
         return False
 
     def features(self, A: Any) -> Array:
         """The (n, m) features of an embedded batch."""
-        raise NotImplementedError
+        raise TypeError(
+            f"{type(self).__name__} has no finite list of features. Approximate the kernel with "
+            "km.nystrom or km.random_features."
+        )
 
     @property
     def isotropic(self) -> bool:
@@ -106,6 +142,41 @@ class Kernel(eqx.Module):
 
     def __rmul__(self, other: Any) -> "Kernel":
         return _algebra().multiply(other, self)
+
+    def __truediv__(self, other: Any) -> "Kernel":
+        return _algebra().divide(self, other)
+
+    def __rtruediv__(self, other: Any) -> "Kernel":
+        return _algebra().divide(other, self)
+
+    def __pow__(self, exponent: Any) -> "Kernel":
+        return _algebra().power(self, exponent)
+
+    def __sub__(self, other: Any = None) -> NoReturn:
+        raise ValueError(
+            "Kernels cannot be subtracted or negated: the result need not be positive "
+            "semi-definite. Add them with non-negative weights, or subtract Gram matrices."
+        )
+
+    __rsub__ = __neg__ = __sub__
+
+
+def positive_field(**options: Any) -> Any:
+    """A field of a `Kernel` subclass for a number or array that must stay above zero.
+
+    It is checked, `fit` keeps it positive, and it takes marks. `options` are those of
+    `dataclasses.field`, as in `width: jax.Array = km.positive_field(default=1.0)`.
+    """
+    return hyperparameter(POSITIVE, **options)
+
+
+def _hide_functions(k: Kernel) -> None:
+    """Take the functions in a user's fields out of the leaves, where `jax.jit` refuses them."""
+    for field in dataclasses.fields(k):
+        value = getattr(k, field.name)
+        if not field.metadata.get("static") and any(map(callable, jax.tree.leaves(value))):
+            hidden = jax.tree.map(lambda x: Static(x) if callable(x) else x, value)
+            object.__setattr__(k, field.name, hidden)
 
 
 def _algebra() -> Any:
@@ -159,12 +230,20 @@ def embed_pair(k: Kernel, X: Any, Y: Any) -> tuple[Any, Any]:
 
 def finite_features(k: Kernel, X: Any) -> Array:
     """The features of a batch under a prepared kernel, which must have finitely many."""
-    if not k.finite:
-        raise TypeError(
-            "This kernel has no finite list of features. Approximate it with km.nystrom or "
-            "km.random_features."
-        )
     return k.features(k.embed(X))
+
+
+def parts(k: Kernel) -> Iterator[Kernel]:
+    """`k` and every kernel inside it."""
+    yield k
+    for leaf in jax.tree.leaves(k, is_leaf=lambda x: isinstance(x, Kernel) and x is not k):
+        if isinstance(leaf, Kernel):
+            yield from parts(leaf)
+
+
+def gaps_of(k: Kernel, A: Any, B: Any) -> Gaps:
+    """The block of a prepared kernel, held by its diagonals and distances."""
+    return Gaps(k.diagonal(A)[:, None], k.diagonal(B), k.gaps(A, B))
 
 
 @operation

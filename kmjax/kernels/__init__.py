@@ -1,8 +1,45 @@
 """Base kernels, and the rules that make new kernels from old."""
 
 from kmjax.core.algebra import Constant
+from kmjax.core.kernel import positive_field
+from kmjax.kernels.characteristic import Bochner, Laplace, Polya
+from kmjax.kernels.discrete import Delta, Subset, indicators
 from kmjax.kernels.inner import FeatureMap, Linear
-from kmjax.kernels.radial import RBF
-from kmjax.kernels.rules import exp, normalize, warp
+from kmjax.kernels.maps import direct_sum, select, tensor_product, warp
+from kmjax.kernels.processes import ArcCosine, Brownian, change_point
+from kmjax.kernels.radial import RBF, Matern, RationalQuadratic, Wendland
+from kmjax.kernels.series import exp, polynomial
+from kmjax.kernels.waves import Cosine, Periodic, Sinc, spectral_mixture
+from kmjax.kernels.weighting import normalize, weight
 
-__all__ = ["RBF", "Constant", "FeatureMap", "Linear", "exp", "normalize", "warp"]
+__all__ = [
+    "RBF",
+    "ArcCosine",
+    "Bochner",
+    "Brownian",
+    "Constant",
+    "Cosine",
+    "Delta",
+    "FeatureMap",
+    "Laplace",
+    "Linear",
+    "Matern",
+    "Periodic",
+    "Polya",
+    "RationalQuadratic",
+    "Sinc",
+    "Subset",
+    "Wendland",
+    "change_point",
+    "direct_sum",
+    "exp",
+    "indicators",
+    "normalize",
+    "polynomial",
+    "positive_field",
+    "select",
+    "spectral_mixture",
+    "tensor_product",
+    "warp",
+    "weight",
+]

@@ -1,9 +1,42 @@
 """Kernels of the Euclidean distance."""
 
+import math
+import numbers
+from typing import Any
+
+import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from kmjax.core.radial import Radial
+from kmjax.core.kernel import Kernel
+from kmjax.core.parameters import POSITIVE, Domain, hyperparameter, number, unwrap
+from kmjax.core.radial import Radial, Stationary
+from kmjax.numerics.distances import Coordinates, squared_distances
+from kmjax.numerics.matern import CLOSED_FORMS, log_matern, matern_table
+from kmjax.numerics.special import horner, log1p_minus, with_slope
+from kmjax.numerics.transforms import safe_sqrt
+
+
+def require_single(k: Kernel, name: str) -> None:
+    """Raise unless the field `name` of `k` holds one number."""
+    if shape := np.shape(unwrap(getattr(k, name))):
+        raise ValueError(f"{type(k).__name__}.{name} must be one number, got shape {shape}.")
+
+
+def require_order(order: Any, highest: int, name: str) -> int:
+    """`order`, checked to be a whole number from 0 to `highest`."""
+    if order not in range(highest + 1):
+        raise ValueError(f"{name} must be one of {list(range(highest + 1))}, got {order!r}.")
+    return int(order)
+
+
+def _gamma_mixture(key: Array, number: int, dim: int, shape: Any, power: float) -> Array:
+    """Normal vectors, each times a power of a gamma variable of mean 1."""
+    first, second = jax.random.split(key)
+    log_gamma = jax.random.loggamma(second, shape, (number, 1)) - jnp.log(shape)
+    return jax.random.normal(first, (number, dim)) * jnp.exp(jnp.minimum(power * log_gamma, 40))
 
 
 class RBF(Radial):
@@ -12,5 +45,147 @@ class RBF(Radial):
     `lengthscale` is one number or one per coordinate.
     """
 
+    def log_profile(self, r2: Array) -> Array:
+        return -0.5 * r2
+
+    def frequencies(self, key: Array, number: int, dim: int) -> Array:
+        """Draws from the kernel's spectral measure."""
+        return jax.random.normal(key, (number, dim)) / self.lengthscale
+
+
+class RationalQuadratic(Radial):
+    """`(1 + r^2 / (2 alpha))^-alpha` with `r = norm((s - t) / lengthscale)`."""
+
+    alpha: Array = hyperparameter(POSITIVE, default=1.0)
+
+    def __check_init__(self) -> None:
+        require_single(self, "alpha")
+
+    def log_profile(self, r2: Array) -> Array:
+        return -self.alpha * jnp.log1p(r2 * (0.5 / self.alpha))
+
+    def frequencies(self, key: Array, number: int, dim: int) -> Array:
+        """Draws from the kernel's spectral measure."""
+        return _gamma_mixture(key, number, dim, self.alpha, 0.5) / self.lengthscale
+
+
+@jax.tree_util.register_static
+class _Closed(float):
+    """An order with a closed form. It is no leaf, so that compiled code knows it."""
+
+
+def _order(nu: Any) -> Any:
+    return _Closed(nu) if isinstance(nu, numbers.Real) and nu in CLOSED_FORMS else number(nu)
+
+
+class Matern(Radial):
+    """`2^(1 - nu) / gamma(nu) x^nu K_nu(x)` with `x = sqrt(2 nu) norm((s - t) / lengthscale)`.
+
+    `nu` is any positive number, and is trained only if it is marked, as in `nu=Positive(1.5)`.
+    Given as a plain number, 1/2, 3/2, 5/2 and infinity take their closed forms, which are faster.
+    """
+
+    nu: Any = eqx.field(
+        default=1.5,
+        converter=_order,
+        metadata={"domain": Domain(lower=0.0, positive=True, trained="if marked")},
+    )
+
+    def __check_init__(self) -> None:
+        require_single(self, "nu")
+
+    def prepare(self) -> Kernel:
+        if isinstance(self.nu, _Closed):
+            return self
+        return _Tabulated(self.lengthscale, self.nu, matern_table(self.nu))
+
     def profile(self, r2: Array) -> Array:
-        return jnp.exp(-0.5 * r2)
+        return CLOSED_FORMS[self.nu].value(r2)
+
+    def log_profile(self, r2: Array) -> Array:
+        return CLOSED_FORMS[self.nu].log(r2)
+
+    @property
+    def has_cusp(self) -> bool:
+        return self.nu <= 1
+
+    def frequencies(self, key: Array, number: int, dim: int) -> Array:
+        """Draws from the kernel's spectral measure."""
+        if not isinstance(self.nu, _Closed):
+            return _gamma_mixture(key, number, dim, self.nu, -0.5) / self.lengthscale
+        shape, power = (1.0, 0.0) if self.nu == math.inf else (float(self.nu), -0.5)
+        return _gamma_mixture(key, number, dim, shape, power) / self.lengthscale
+
+
+class _Tabulated(Radial):
+    nu: Array = None  # type: ignore[assignment]
+    table: Array = None  # type: ignore[assignment]
+
+    def log_profile(self, r2: Array) -> Array:
+        return log_matern(self.table, self.nu, r2)
+
+    @property
+    def has_cusp(self) -> Array:
+        return self.nu <= 1
+
+
+class Wendland(Stationary):
+    """Wendland's piecewise polynomial in `r = norm((s - t) / lengthscale)`, 0 from `r = 1` on.
+
+    With `order` 0, 1, 2 or 3 it has `2 * order` continuous derivatives. It is the polynomial of
+    least degree that is valid in the points' own dimension.
+    """
+
+    lengthscale: Array = hyperparameter(POSITIVE, default=1.0)
+    order: int = eqx.field(
+        default=1, static=True, converter=lambda order: require_order(order, 3, "Wendland.order")
+    )
+
+    @property
+    def has_cusp(self) -> bool:
+        return self.order == 0
+
+    def _parts(self, A: Coordinates, B: Coordinates) -> tuple[Array, int]:
+        base = A.high.shape[1] // 2 + self.order + 1
+        return squared_distances(A, B, 1 / self.lengthscale), base
+
+    def block(self, A: Coordinates, B: Coordinates) -> Array:
+        return _wendland(*self._parts(A, B), self.order)
+
+    def gaps(self, A: Coordinates, B: Coordinates) -> Array:
+        r2, base = self._parts(A, B)
+        near = jnp.minimum(safe_sqrt(r2), 0.5)
+        # The linear terms of the two factors' logarithms cancel, unless the order is 0.
+        log = (base + self.order) * (log1p_minus(-near) if self.order else jnp.log1p(-near))
+        if self.order:
+            curved = near**2 * horner([*_wendland_factor(base, self.order)[2:], 0], near)
+            log += log1p_minus((base + self.order) * near + curved) + curved
+        return 2 * jnp.where(r2 < 0.2, -jnp.expm1(log), 1 - _wendland(r2, base, self.order))
+
+
+def _wendland_factor(base: int, order: int) -> list[float]:
+    """The coefficients of the polynomial that multiplies `(1 - r)^(base + order)`."""
+    return [
+        [1.0],
+        [1, base + 1],
+        [1, base + 2, (base + 1) * (base + 3) / 3],
+        [
+            1,
+            base + 3,
+            (2 * base**2 + 12 * base + 15) / 5,
+            (base + 1) * (base + 3) * (base + 5) / 15,
+        ],
+    ][order]
+
+
+def _wendland(r2: Array, base: int, order: int) -> Array:
+    def value(r2: Array) -> Array:
+        outside = r2 >= 1
+        r = safe_sqrt(jnp.where(outside, 0, r2))
+        fall = jnp.exp((base + order) * jnp.log1p(-r))
+        return jnp.where(outside, 0, fall * horner(_wendland_factor(base, order), r))
+
+    if not order:
+        return value(r2)
+    rate = (base + 2 * order - 1) * (base + 2 * order) / (4 * order - 2)
+    return with_slope(value, lambda r2: -rate * _wendland(r2, base, order - 1))(r2)

@@ -1,0 +1,103 @@
+"""Kernels on labels and on sets."""
+
+import functools
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kmjax.core.kernel import FeatureKernel
+from kmjax.core.points import vectors
+from kmjax.core.radial import Stationary
+from kmjax.kernels.series import Exp
+from kmjax.numerics.checks import require_rows
+from kmjax.numerics.distances import Coordinates, reduce_coordinates
+from kmjax.numerics.monomials import outer
+
+
+class Delta(Stationary):
+    """1 where `s == t`, and 0 elsewhere. Repeated points are equal, so this is not noise."""
+
+    def embed(self, X: Any) -> Coordinates:
+        high, low = super().embed(X)
+        # A batch keeps such small remainders only if its other points need theirs.
+        return Coordinates(high, None if low is None else jnp.where(jnp.abs(low) > 1e-6, low, 0))
+
+    def block(self, A: Coordinates, B: Coordinates) -> Array:
+        equal = lambda u: jnp.where(jnp.isnan(u), jnp.nan, (u == 0).astype(u.dtype))
+        return reduce_coordinates(equal, A, B, product=True)
+
+    @property
+    def has_cusp(self) -> bool:
+        return True
+
+
+class _Overlap(FeatureKernel):
+    """The number of items that two indicator vectors share."""
+
+    def embed(self, X: Any) -> Array:
+        X = vectors(X)
+        bad = (X != 0) & (X != 1)
+        require_rows(
+            ~bad.any(axis=1) | jnp.isnan(X).any(axis=1),
+            "Subset takes vectors of 0 and 1, but row {} holds {:.6g}. Make them from sets with "
+            "km.indicators.",
+            jnp.max(jnp.where(bad, X, -jnp.inf), axis=1, initial=-jnp.inf),
+        )
+        return jnp.where(bad, jnp.nan, X)
+
+
+class Subset(Exp):
+    """`2^|A & B|`, the number of subsets that two sets share, on vectors from `indicators`.
+
+    It has a feature for each subset. Large overlaps overflow: use `log_gram` or `normalize`.
+    """
+
+    def __init__(self) -> None:
+        self.kernels = (_Overlap(),)
+
+    def __repr__(self) -> str:
+        return "Subset()"
+
+    @property
+    def rate(self) -> float:
+        return math.log(2)
+
+    @property
+    def has_cusp(self) -> bool:
+        return True
+
+    def combine(self, values: Sequence[Array]) -> Array:
+        return 2.0 ** values[0]
+
+    def features(self, A: Any) -> Array:
+        choices = jnp.stack([jnp.ones_like(A[0].T), A[0].T], axis=2)
+        return functools.reduce(outer, choices, jnp.ones((len(A[0]), 1)))
+
+
+def indicators(sets: Iterable[Iterable[Hashable]], universe: Iterable[Any] | None = None) -> Array:
+    """The boolean matrix with a row for each set and a column for each item of `universe`.
+
+    `universe` defaults to all the items, sorted. Batches that will meet need the same one.
+    """
+    members = [set(items.tolist() if hasattr(items, "tolist") else items) for items in sets]
+    items: Any = set().union(*members) if universe is None else universe
+    if isinstance(items, set | frozenset):
+        try:
+            items = sorted(items)
+        except TypeError:
+            items = sorted(items, key=repr)
+    items = items.tolist() if hasattr(items, "tolist") else list(items)
+    columns = {item: column for column, item in enumerate(items)}
+    if len(columns) < len(items):
+        repeated = next(item for i, item in enumerate(items) if columns[item] != i)
+        raise ValueError(f"The universe lists {repeated!r} more than once.")
+    matrix = np.zeros((len(members), len(columns)), bool)
+    for row, own in enumerate(members):
+        if unknown := own - columns.keys():
+            raise ValueError(f"Set {row} holds {unknown.pop()!r}, which is not in the universe.")
+        matrix[row, [columns[item] for item in own]] = True
+    return jnp.asarray(matrix)

@@ -1,0 +1,205 @@
+"""Kernels on mapped points: warps, parts of a point, and product spaces."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kmjax.core.algebra import Product, Sum
+from kmjax.core.batches import Table, Unusable, Wide, as_batch
+from kmjax.core.holding import hold_function, release
+from kmjax.core.kernel import Kernel, as_kernel, finite_features
+from kmjax.core.points import apply, plain
+from kmjax.core.printing import call
+from kmjax.numerics.arithmetic import Scaled
+
+
+def map_points(phi: Any, X: Any) -> Any:
+    """The batch of `phi(x)`, for a held function or for a prepared kernel's features."""
+    if isinstance(phi, Kernel):
+        return finite_features(phi, X)
+    fn = release(phi)
+    is_list = lambda x: isinstance(x, list)
+    point = lambda x: jax.tree.map(jnp.asarray, apply(fn, x), is_leaf=is_list)
+    return as_batch(jax.vmap(point)(plain(X)))
+
+
+class Mapped(Kernel):
+    """`kernel` on the images of the points. A subclass defines `images`."""
+
+    kernel: Kernel
+
+    def images(self, X: Any) -> Any:
+        raise NotImplementedError
+
+    def embed(self, X: Any) -> Any:
+        return self.kernel.embed(self.images(X))
+
+    def block(self, A: Any, B: Any) -> Array:
+        return self.kernel.block(A, B)
+
+    def diagonal(self, A: Any) -> Array:
+        return self.kernel.diagonal(A)
+
+    def log_block(self, A: Any, B: Any) -> Scaled:
+        return self.kernel.log_block(A, B)
+
+    def log_diagonal(self, A: Any) -> Scaled:
+        return self.kernel.log_diagonal(A)
+
+    def gaps(self, A: Any, B: Any) -> Array:
+        return self.kernel.gaps(A, B)
+
+    @property
+    def finite(self) -> bool:
+        return self.kernel.finite
+
+    def features(self, A: Any) -> Array:
+        return self.kernel.features(A)
+
+
+class Warp(Mapped):
+    phi: Any
+
+    def __repr__(self) -> str:
+        return call("warp", self.kernel, self.phi)
+
+    def images(self, X: Any) -> Any:
+        return map_points(self.phi, X)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slice:
+    """A slice that can be hashed."""
+
+    start: int | None
+    stop: int | None
+    step: int | None
+
+
+class Select(Mapped):
+    """`key` is a name, a position, a tuple of them, or a slice."""
+
+    key: Any = eqx.field(static=True)
+
+    def __repr__(self) -> str:
+        return call("select", self.kernel, self._key())
+
+    def _key(self) -> Any:
+        if isinstance(self.key, _Slice):
+            return slice(self.key.start, self.key.stop, self.key.step)
+        return list(self.key) if isinstance(self.key, tuple) else self.key
+
+    def images(self, X: Any) -> Any:
+        key = self._key()
+        if isinstance(X, Unusable):
+            return X
+        if isinstance(X, Table):
+            by_number = any(isinstance(name, int) for name in X.names)
+            names = _labels(key, X.names, by_name=by_number, strict=False)
+            return X.pick(names) if isinstance(names, list) else X.pick([names]).columns[0]
+        if isinstance(X, Wide) or eqx.is_array(X):
+            X = jax.tree.map(lambda x: x[:, None] if x.ndim == 1 else x, X)
+            columns = _labels(key, tuple(range(jax.tree.leaves(X)[0].shape[1])))
+            return jax.tree.map(lambda x: x[:, np.asarray(columns)], X)
+        if dataclasses.is_dataclass(X):
+            X = {field.name: getattr(X, field.name) for field in dataclasses.fields(X)}
+        if not isinstance(X, dict):
+            X = dict(zip(getattr(X, "_fields", range(len(X))), X, strict=True))
+            names = _labels(key, tuple(X))
+        else:
+            names = _labels(key, tuple(X), by_name=True)
+        return tuple(X[name] for name in names) if isinstance(names, list) else X[names]
+
+
+def _labels(key: Any, labels: tuple[Any, ...], by_name: bool = False, strict: bool = True) -> Any:
+    """The label, or the list of them, that `key` picks. Integers are positions unless `by_name`."""
+    if isinstance(key, list):
+        return [_labels(item, labels, by_name, strict) for item in key]
+    if isinstance(key, slice):
+        ends = (end for end in (key.start, key.stop) if end is not None)
+        if labels[key] and all(abs(end) <= len(labels) for end in ends):
+            return list(labels[key])
+    elif isinstance(key, int) and not by_name:
+        if -len(labels) <= key < len(labels):
+            return labels[key]
+    elif key in labels or not strict:
+        return key
+    numbered = labels == tuple(range(len(labels)))
+    have = f"{len(labels)} column(s) or part(s), without names" if numbered else list(labels)
+    raise ValueError(f"select asks for {key!r}, which is out of range: a point has {have}.")
+
+
+class _Factor(Mapped):
+    """A kernel on one factor of a product space."""
+
+    index: int = eqx.field(static=True)
+    total: int = eqx.field(static=True)
+
+    def images(self, X: Any) -> Any:
+        if not isinstance(X, tuple) or len(X) != self.total:
+            got = f"{len(X)} parts" if isinstance(X, tuple) else "no tuple"
+            raise ValueError(
+                f"A product space of {self.total} kernels takes points that are tuples of "
+                f"{self.total} parts, such as (X1, X2), got {got}. For columns or fields, combine "
+                "kernels made by km.select."
+            )
+        return X[self.index]
+
+
+class DirectSum(Sum):
+    def __repr__(self) -> str:
+        return call("direct_sum", *(getattr(k, "kernel", k) for k in self.kernels))
+
+
+class TensorProduct(Product):
+    def __repr__(self) -> str:
+        return call("tensor_product", *(getattr(k, "kernel", k) for k in self.kernels))
+
+
+def _factors(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
+    if not kernels:
+        raise ValueError("A product space needs at least one kernel.")
+    return tuple(_Factor(as_kernel(k), i, len(kernels)) for i, k in enumerate(kernels))
+
+
+def warp(k: Kernel, phi: Callable[[Any], Any] | Kernel) -> Kernel:
+    """`k(phi(s), phi(t))`. A finite-feature kernel as `phi` stands for its features.
+
+    Arrays inside `phi`, such as the weights of an Equinox network, are hyperparameters.
+    """
+    return Warp(as_kernel(k), phi if isinstance(phi, Kernel) else hold_function(phi, "phi"))
+
+
+def select(k: Kernel, key: Any) -> Kernel:
+    """`k(s[key], t[key])`: `k` on part of each point.
+
+    `key` is a column, a position in a tuple, or the name of a field or of a data frame's column.
+    A list of these or a slice takes several, in its own order.
+    """
+    if isinstance(key, slice):
+        return Select(as_kernel(k), _Slice(key.start, key.stop, key.step))
+    bare = lambda x: x.tolist() if hasattr(x, "tolist") else x
+    several = isinstance(key := bare(key), list | tuple | range)
+    items = tuple(map(bare, key)) if several else (key,)
+    if not items or not all(type(item) is int or isinstance(item, str) for item in items):
+        raise ValueError(
+            f"select needs one or more whole numbers or names, got {key!r}. For a boolean mask, "
+            "pass np.flatnonzero(mask)."
+        )
+    return Select(as_kernel(k), items if several else key)
+
+
+def direct_sum(*kernels: Kernel) -> Kernel:
+    """`k1(s[0], t[0]) + k2(s[1], t[1]) + ...`, on points that are tuples."""
+    return DirectSum(_factors(kernels))
+
+
+def tensor_product(*kernels: Kernel) -> Kernel:
+    """`k1(s[0], t[0]) * k2(s[1], t[1]) * ...`, on points that are tuples."""
+    return TensorProduct(_factors(kernels))
