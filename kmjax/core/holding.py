@@ -4,7 +4,9 @@ Plain `jax.jit`, `jax.grad` and optax accept nothing else. `hold` hides each oth
 and `release` brings it back.
 """
 
+import contextlib
 import functools
+import pkgutil
 import types
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +27,19 @@ class Static(eqx.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.value(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A jitted function, such as jnp.tanh, does not pickle by itself, but its name does.
+        if not isinstance(self.value, types.FunctionType):
+            with contextlib.suppress(AttributeError, ImportError, ValueError):
+                name = f"{self.value.__module__}:{self.value.__qualname__}"
+                if not name.startswith("__main__") and pkgutil.resolve_name(name) is self.value:
+                    return _imported, (name,)
+        return Static, (self.value,)
+
+
+def _imported(name: str) -> Static:
+    return Static(pkgutil.resolve_name(name))
 
 
 class Encoded(eqx.Module):

@@ -1,0 +1,91 @@
+"""kmjax kernels inside scikit-learn, against scikit-learn's own kernels. x64 is off throughout."""
+
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.base import clone
+from sklearn.decomposition import KernelPCA
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+from sklearn.kernel_approximation import Nystroem
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import SVC
+from sklearn.utils.estimator_checks import check_estimator
+
+import kmjax as km
+from kmjax.sklearn import KernelFeatures, SklearnKernel
+
+pytestmark = pytest.mark.usefixtures("float32")
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(40, 2))
+Y = np.sin(2 * X[:, 0]) + 0.1 * RNG.normal(size=40)
+
+
+@pytest.mark.parametrize(
+    ("build", "method"),
+    [
+        (SVC, "decision_function"),
+        (KernelRidge, "predict"),
+        (lambda **kw: KernelPCA(2, **kw), "transform"),
+        (lambda **kw: Nystroem(n_components=10, random_state=0, **kw), "transform"),
+    ],
+)
+def test_estimators(build, method):
+    ours = clone(build(kernel=SklearnKernel(km.RBF(2.0)))).fit(X, np.sign(Y))
+    theirs = build(kernel="rbf", gamma=1 / 8).fit(X, np.sign(Y))
+    restored = pickle.loads(pickle.dumps(ours))
+    assert_allclose(getattr(restored, method)(X + 1), getattr(theirs, method)(X + 1), atol=1e-6)
+
+
+def test_gaussian_process_reaches_the_same_optimum():
+    ours = SklearnKernel(2.0 * km.RBF([1.0, 4.0])) + kernels.WhiteKernel(0.1)
+    theirs = 2.0 * kernels.RBF([1.0, 4.0]) + kernels.WhiteKernel(0.1)
+    for found, expected in zip(*(k(X, eval_gradient=True) for k in (ours, theirs)), strict=True):
+        assert_allclose(found, expected, atol=1e-12)
+    options = {"n_restarts_optimizer": 1, "random_state": 0}
+    fits = [GaussianProcessRegressor(k, **options).fit(X, Y) for k in (ours, theirs)]
+    assert_allclose(*(fit.log_marginal_likelihood_value_ for fit in fits), rtol=1e-6)
+    assert_allclose(*(fit.predict(X, return_std=True) for fit in fits), atol=1e-4)
+
+
+def test_gaussian_process_with_nothing_to_train():
+    ours, theirs = SklearnKernel(km.RBF(km.Fixed(0.5))), kernels.RBF(0.5, "fixed")
+    assert_allclose(*(GaussianProcessRegressor(k).fit(X, Y).predict(X / 2) for k in (ours, theirs)))
+
+
+def test_grid_search_in_two_processes():
+    scales = np.array([0.1, 0.7, 9.0])
+    model = KernelRidge(kernel=SklearnKernel(km.RBF()))
+    ours = GridSearchCV(model, {"kernel__lengthscale": scales}, cv=2, n_jobs=2).fit(X, Y)
+    theirs = GridSearchCV(KernelRidge(kernel="rbf"), {"gamma": 0.5 / scales**2}, cv=2).fit(X, Y)
+    assert_allclose(*(s.cv_results_["mean_test_score"] for s in (ours, theirs)), rtol=1e-10)
+
+
+def test_parameter_names():
+    fisher = km.Fisher(lambda t, x: t["mu"] * x, {"mu": 1.0}, km.Identity())
+    k = SklearnKernel(2 * km.RBF(3) + km.RBF(4) + fisher)
+    assert [*k.get_params()] == ["kernel", "value", "lengthscale_1", "lengthscale_2", "theta_mu"]
+    with pytest.raises(ValueError, match="must be positive"):
+        k.set_params(lengthscale_2=-1)
+    with pytest.raises(ValueError, match=r"Invalid parameter.*theta_mu"):
+        k.set_params(gamma=1)
+
+
+def test_features_in_a_pipeline_on_a_frame():
+    frame = pd.DataFrame({"a": X[:, 0], "note": "text", "b": X[:, 1]})
+    features = KernelFeatures(km.select(km.RBF(), ["a", "b"]))
+    pipeline = make_pipeline(features, Ridge(fit_intercept=False))
+    pipeline.set_params(kernelfeatures__lengthscale=0.5).fit(frame, Y)
+    expected = KernelRidge(kernel="rbf", gamma=2).fit(X, Y).predict(X)
+    assert_allclose(pipeline.predict(frame), expected, atol=1e-8)
+
+
+def test_estimator_checks():
+    results = check_estimator(KernelFeatures(km.FeatureMap(jnp.tanh)), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 35
