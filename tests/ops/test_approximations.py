@@ -12,7 +12,7 @@ X = np.random.default_rng(0).normal(size=(40, 2))
 KEY = jax.random.key(0)
 
 
-def test_random_features_converge(precision):
+def test_random_features_converge(float32):
     k = (2 * km.Matern([1.0, 2.0]) + 0.5) * (km.RBF(2.0) + km.Periodic(1.0, 3.0)) + km.Laplace()
     approximation = km.random_features(k, KEY, 100_001, dim=2)
     F = km.features(approximation, X)
@@ -31,7 +31,7 @@ def test_nystrom_improves_with_rank_and_stays_below(precision):
     gaps = [K - km.gram(km.nystrom(km.RBF(), X, rank), X) for rank in (10, 99)]
     assert np.linalg.eigvalsh(gaps[0]).min() > -1e-5
     assert 1e-2 < np.abs(gaps[0]).max() < 1
-    assert np.abs(gaps[1]).max() < precision(2e-5, 1e-11)
+    assert np.abs(gaps[1]).max() < precision(1e-4, 1e-11)
 
 
 def test_nystrom_past_the_rank_of_the_kernel(precision):

@@ -1,0 +1,87 @@
+"""An RBF Gram matrix, 4096 x 4096, against the peers and a bare matmul of that shape."""
+
+import math
+import statistics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bench.harness import race
+
+
+def points(dim, n=4096):
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    return np.random.default_rng(0).normal(size=(n, dim)).astype(dtype)
+
+
+def kmjax(dim):
+    import kmjax as km
+
+    k, X = km.RBF(dim**0.5), jnp.asarray(points(dim))
+    return lambda: km.gram(k, X)
+
+
+def gpjax(dim):
+    import gpjax
+
+    k, X = gpjax.kernels.RBF(lengthscale=dim**0.5), jnp.asarray(points(dim))
+    gram = jax.jit(lambda X: k.cross_covariance(X, X).astype(X.dtype))
+    return lambda: gram(X)
+
+
+def tinygp(dim):
+    from tinygp import kernels
+
+    k, X = kernels.ExpSquared(dim**0.5), jnp.asarray(points(dim))
+    gram = jax.jit(lambda X: k(X, X))
+    return lambda: gram(X)
+
+
+def sklearn(dim):
+    from sklearn.metrics.pairwise import rbf_kernel
+
+    X = points(dim)
+    return lambda: rbf_kernel(X, gamma=0.5 / dim)
+
+
+def gpytorch(dim):
+    import gpytorch
+    import torch
+
+    X = torch.from_numpy(points(dim))
+    k = gpytorch.kernels.RBFKernel().to(X.dtype).requires_grad_(False)
+    k.lengthscale = torch.tensor(dim**0.5, dtype=X.dtype)
+    return lambda: k(X).to_dense()
+
+
+def matmul(dim):
+    X, product = jnp.asarray(points(dim)), jax.jit(lambda X: jnp.dot(X, X.T, precision="highest"))
+    return lambda: product(X)
+
+
+def main():
+    rows, gains = [], []
+    for bits in 32, 64:
+        for dim in 3, 16, 64, 784:
+            # Above 64 dimensions these two hold all n x n x d differences: 53 GB or more.
+            direct = {"GPJax": gpjax, "tinygp": tinygp} if dim <= 64 else {}
+            peers = {"scikit-learn": sklearn, "GPyTorch": gpytorch, "matmul": matmul}
+            row = race(
+                f"gram, d = {dim}, float{bits}",
+                {"kmjax": kmjax, **direct, **peers},
+                tolerance=1e-5 if bits == 32 else 1e-11,
+                x64=bits == 64,
+                unchecked=("matmul",),
+                dim=dim,
+            )
+            rows.append(row)
+            best = min(
+                (row.runs[name].seconds for name in direct if row.runs[name]), default=math.inf
+            )
+            gains += [best / row.runs["kmjax"].seconds] * math.isfinite(best)
+    if gains:
+        print(
+            f"\nGeometric mean over the faster of GPJax and tinygp: {statistics.geometric_mean(gains):.1f}x"
+        )
+    return rows
