@@ -60,7 +60,7 @@ class Structured(Kernel):
 
     def scores(self, X: Any) -> tuple[Array, Scores]:
         """The log-densities and the scores of a plain batch, unchecked."""
-        found = jax.eval_shape(self._split, X)[2]
+        found = jax.eval_shape(lambda: self._split(X)[2])
         factored = set(found) if self.factor.ndim == 0 else set()
         width = self._width(factored)
 
@@ -146,7 +146,7 @@ class Structured(Kernel):
                 return total + of_rows(F, B.rest)
             return total + map_tiles(lambda B: of_rows(self._rest(B), F), B, limit).T
 
-        return map_tiles(rows, A, min(limit, max(rows_per_tile(count(B)), 256)))
+        return map_tiles(rows, A, min(limit, max(rows_per_tile(4 * count(B)), 256)))
 
 
 def _keep(A: Scores, leaves: Collection[int]) -> Scores:

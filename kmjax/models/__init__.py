@@ -1,5 +1,5 @@
 """Ready log-densities, with their samplers and initialisers."""
 
-from kmjax.models import hmm
+from kmjax.models import gmm, hmm
 
-__all__ = ["hmm"]
+__all__ = ["gmm", "hmm"]

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 _MAX_ITEMS = 20_000  # the centres are found on at most this many items
-_STEPS = 20
+_STARTS, _STEPS = 4, 15
 
 
 class Clusters(NamedTuple):
@@ -59,7 +59,9 @@ def cluster(key: Array, items: np.ndarray, number: int) -> Clusters:
         raise ValueError(f"The data hold {items[~np.isfinite(items)][0]}. Drop or fill it.")
     rng, origin = generator(key), items.mean(axis=0, dtype=float)
     X = items - origin
-    centres = _centres(rng, X[rng.permutation(len(X))[:_MAX_ITEMS]], number)
+    some = X[rng.permutation(len(X))[:_MAX_ITEMS]]
+    starts = (_centres(rng, some, number) for _ in range(_STARTS))
+    centres = min(starts, key=lambda c: np.sum((some - c[_nearest(some, c)]) ** 2))
     labels = _nearest(X, centres)
     squares = (X - centres[labels]) ** 2
     pooled = squares.mean(axis=0)

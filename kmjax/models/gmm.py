@@ -1,0 +1,280 @@
+"""Gaussian mixtures with diagonal covariances, and their Fisher vectors.
+
+theta is a dict of unconstrained arrays. With K components and D coordinates:
+
+    "logits"      (K,)     logits of the weights
+    "means"       (K, D)
+    "log_scales"  (K, D)   logs of standard deviations
+
+`fit` and `from_sklearn` give NumPy float64 arrays, whose digits `fisher_vectors` keeps for data far
+from the origin.
+"""
+
+import functools
+import math
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kmjax.core.batches import Padded
+from kmjax.core.holding import floats
+from kmjax.core.parameters import unwrap
+from kmjax.models.clustering import cluster
+from kmjax.numerics.checks import operation, require_rows
+from kmjax.numerics.transforms import any_mapped, epsilon, float_type, safe_rsqrt, safe_sqrt
+
+__all__ = ["fisher_vectors", "fit", "from_sklearn", "information", "log_density", "sample"]
+
+Theta = dict[str, Any]
+_NAMES = ("logits", "means", "log_scales")
+_LONGEST = 1024  # a longer bag is cut into pieces, whose scores add up
+
+
+def _checked(theta: Any) -> Theta:
+    if not isinstance(theta, dict):
+        raise TypeError(
+            f"theta must be a dict of {_NAMES}, got {type(theta).__name__}. gmm.fit and "
+            "gmm.from_sklearn make one."
+        )
+    theta = {name: floats(value) for name, value in unwrap(theta).items()}
+    shapes = {name: value.shape for name, value in theta.items()}
+    both = shapes.get("means", ())
+    if len(both) != 2 or shapes != dict(zip(_NAMES, (both[:1], both, both), strict=True)):
+        raise ValueError(
+            f"A mixture's theta needs 'logits' (K,), 'means' and 'log_scales' (K, D), not {shapes}."
+        )
+    return theta
+
+
+def _descriptors(bag: Any, dim: int) -> Any:
+    if (bag.shape[1:] or (1,)) != (dim,) and bag.shape != (0,):
+        raise ValueError(
+            f"A bag has shape (number of descriptors, {dim}) for this mixture, got {bag.shape}. "
+            "fisher_vectors takes a list of bags, even if there is one."
+        )
+    return bag.reshape(len(bag), dim)
+
+
+def log_density(theta: Theta, x: Any) -> Array:
+    """The log-density of one descriptor of shape (D,), or its sum over a bag.
+
+    A bag has shape (T, D), or is one point of `km.pad(bags)`.
+    """
+    theta = _checked(theta)
+    dim = theta["means"].shape[1]
+    if isinstance(x, Padded):
+        return _total(theta, _descriptors(floats(x.values), dim), jnp.asarray(x.mask, bool))
+    if (x := floats(x)).ndim > 1:
+        return _total(theta, _descriptors(x, dim), jnp.ones(len(x), bool))
+    if x.size != dim:
+        raise ValueError(f"The mixture has {dim} coordinate(s), but the point has {x.size}.")
+    return jax.nn.logsumexp(_joint(theta, x.reshape(1, dim)))
+
+
+def _log_peaks(theta: Theta) -> Array:
+    widths = theta["log_scales"] + math.log(2 * math.pi) / 2
+    return jax.nn.log_softmax(theta["logits"]) - widths.sum(axis=1)
+
+
+def _joint(theta: Theta, X: Array) -> Array:
+    """The (K, T) log-probabilities of each component with each descriptor."""
+    z = (X - theta["means"][:, None]) * jnp.exp(-theta["log_scales"])[:, None]
+    return _log_peaks(theta)[:, None] - jnp.sum(z * z, axis=2) / 2
+
+
+def _total(theta: Theta, X: Array, mask: Array) -> Array:
+    """A bag's log-density: by a matmul, unless the components lie so far apart that it cancels."""
+    precisions = jnp.exp(-2 * theta["log_scales"])
+    centre = jax.lax.stop_gradient((precisions * theta["means"]).sum(0) / precisions.sum(0))
+    X, means = jnp.where(mask[:, None], X, centre), theta["means"] - centre
+    squares = means**2 * precisions
+    total = lambda joint: jnp.sum(jnp.where(mask, jax.nn.logsumexp(joint, axis=0), 0))
+
+    def by_matmul() -> Array:
+        inner = functools.partial(jnp.inner, precision="highest")
+        joint = inner(means * precisions, X - centre) - inner(precisions / 2, (X - centre) ** 2)
+        return total(joint + (_log_peaks(theta) - squares.sum(axis=1) / 2)[:, None])
+
+    roundoff = epsilon() * jnp.maximum(squares.max(), squares.sum(axis=1).max() / 10)
+    cancels = any_mapped(roundoff > (1e-4 if epsilon() > 1e-10 else 1e-11))
+    return jax.lax.cond(cancels, jax.checkpoint(lambda: total(_joint(theta, X))), by_matmul)
+
+
+def sample(key: Array, theta: Theta) -> Array:
+    """One descriptor from the mixture. This is a sampler for `km.Sampled`."""
+    theta, (first, second) = _checked(theta), jax.random.split(key)
+    k = jax.random.categorical(first, theta["logits"])
+    noise = jax.random.normal(second, theta["means"].shape[1:])
+    return theta["means"][k] + jnp.exp(theta["log_scales"][k]) * noise
+
+
+def information(theta: Theta) -> Theta:
+    """The closed-form diagonal information of one descriptor, as Fisher vectors use it.
+
+    It neglects the overlap of the components. Use it as `km.Known(gmm.information)`.
+    """
+    theta = _checked(theta)
+    weights = jax.nn.softmax(theta["logits"])
+    return {
+        "logits": weights,
+        "means": weights[:, None] * jnp.exp(-2 * theta["log_scales"]),
+        "log_scales": jnp.broadcast_to(2 * weights[:, None], theta["means"].shape),
+    }
+
+
+class _Pieces(NamedTuple):
+    """Bags cut into padded pieces of one length, each piece's bag, and each bag's size."""
+
+    pieces: Padded
+    owners: Any
+    sizes: Any
+
+
+def _aligned_zeros(size: int) -> np.ndarray:
+    """Zeros that start at a multiple of 64 bytes, which JAX on a CPU takes without a copy."""
+    buffer = np.zeros(size + 16, float_type())
+    return buffer[-buffer.ctypes.data % 64 // buffer.itemsize :][:size]
+
+
+def _cut(bags: Any, origin: Any) -> _Pieces:
+    """The bags less `origin`. On the host that comes before rounding, and padding stays small."""
+    dim = len(origin)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(bags)):
+        if isinstance(bags, Padded):
+            values, mask = bags
+        else:
+            sizes = np.array([len(bag) for bag in bags])
+            mask = np.arange(sizes.max()) < sizes[:, None]
+            items = jnp.concatenate(bags)
+            values = jnp.zeros(mask.shape + items.shape[1:]).at[mask].set(items)
+        values, mask = jax.vmap(lambda bag: _descriptors(bag, dim))(values), mask.astype(bool)
+        return _Pieces(Padded(values - origin, mask), jnp.arange(len(mask)), mask.sum(axis=1))
+    if isinstance(bags, Padded):
+        bags = map(operator.getitem, np.asarray(bags.values), np.asarray(bags.mask, bool))
+    bags = [_descriptors(np.atleast_1d(np.asarray(bag)), dim) for bag in bags]
+    sizes = np.array([len(bag) for bag in bags], int)
+    # A power of two, so that bags of many sizes share one compilation.
+    length = min(2 ** math.ceil(math.log2(max(sizes.sum() / max(len(bags), 1), 1))), _LONGEST)
+    owners = np.repeat(np.arange(len(bags)), -(-sizes // length))
+    values = _aligned_zeros(len(owners) * length * dim).reshape(-1, dim)
+    mask = np.zeros(len(values), bool)
+    for bag, start in zip(bags, length * np.searchsorted(owners, range(len(bags))), strict=True):
+        np.subtract(bag, origin, out=values[start : start + len(bag)], casting="unsafe")
+        mask[start : start + len(bag)] = True
+    return _Pieces(Padded(values.reshape(-1, length, dim), mask.reshape(-1, length)), owners, sizes)
+
+
+def _mean_scores(theta: Theta, bags: _Pieces) -> tuple[Array, Theta]:
+    """For each bag, the log-density and the score, per descriptor."""
+
+    def add(totals: Any, item: tuple[Padded, Array]) -> tuple[Any, None]:
+        piece, owner = item
+        terms, size = jax.value_and_grad(log_density)(theta, piece), bags.sizes[owner]
+        mean = lambda total, term: total.at[owner].add(term / jnp.maximum(size, 1))
+        return jax.tree.map(mean, totals, terms), None
+
+    zeros = jax.tree.map(lambda x: jnp.zeros((len(bags.sizes), *jnp.shape(x))), (0.0, theta))
+    if not len(bags.owners):
+        return zeros
+    step = jax.checkpoint(add, prevent_cse=False)
+    return jax.lax.scan(step, zeros, (bags.pieces, bags.owners))[0]
+
+
+def fisher_vectors(theta: Theta, bags: Any, improved: bool = False) -> Array:
+    """Each bag's mean score over the root of `information`: an array of shape (n, K + 2 K D).
+
+    The columns are the weights, then the means, then the standard deviations, as in scikit-image.
+    That library negates the last block; here it has the sign of the true score.
+
+    Args:
+        theta: the mixture.
+        bags: a list of (T, D) arrays of any lengths T, one (n, T, D) array, or `km.pad(bags)`.
+            An empty bag gives zeros.
+        improved: take signed square roots, then scale each row to unit length.
+    """
+    centred, means = _checked(theta), unwrap(theta["means"])
+    origin = np.zeros(centred["means"].shape[1], float_type())
+    if isinstance(means, np.ndarray):
+        origin = means.mean(axis=0).astype(float_type())
+        centred["means"] = floats(means - origin)
+    return _fisher_vectors(centred, _cut(bags, origin), bool(improved))
+
+
+@operation
+def _fisher_vectors(theta: Theta, bags: _Pieces, improved: bool) -> Array:
+    log_probs, scores = _mean_scores(theta, bags)
+    require_rows(
+        jnp.isfinite(log_probs),
+        "The log-density of bag {} is {}: a descriptor or theta holds NaN or an infinity.",
+        log_probs,
+    )
+    whitened = jax.tree.map(lambda S, diagonal: S * safe_rsqrt(diagonal), scores, information(theta))
+    V = jnp.hstack([jax.lax.collapse(whitened[name], 1) for name in _NAMES])
+    if improved:
+        V = jnp.sign(V) * safe_sqrt(jnp.abs(V)) * safe_rsqrt(jnp.abs(V).sum(axis=1, keepdims=True))
+    return V + 0 * log_probs[:, None]
+
+
+def fit(
+    key: Array, X: Any, num_components: int, *, steps: int = 100, tolerance: float = 1e-4
+) -> Theta:
+    """The mixture that EM fits to the descriptors `X`, one per row, from a k-means start.
+
+    It ends after `steps`, or once the mean log-density gains less than `tolerance`. No standard
+    deviation falls below a thousandth of the start's typical one.
+    """
+    try:
+        X = np.asarray(X, float)
+    except ValueError as error:
+        raise ValueError("fit takes one descriptor per row. Join bags by np.concatenate.") from error
+    X = X.reshape(-1, X.shape[-1] if X.ndim > 1 else 1)
+    labels, means, scales = cluster(key, X, num_components)
+    origin = means.mean(axis=0)
+    logits = np.log(np.bincount(labels, minlength=num_components) + 1.0)
+    theta = _checked({"logits": logits, "means": means - origin, "log_scales": np.log(scales)})
+    bags, floor = jax.device_put(_cut([X], origin)), 1e-3 * np.median(scales, axis=0)
+    previous = -math.inf
+    for _ in range(steps):
+        value, theta = _em_step(theta, bags, floor)
+        if value - previous < tolerance:
+            break
+        previous = value
+    theta = {name: np.asarray(value, float) for name, value in theta.items()}
+    return {**theta, "means": theta["means"] + origin}
+
+
+@operation
+def _em_step(theta: Theta, bags: _Pieces, floor: Array) -> tuple[Array, Theta]:
+    """The mean log-density, and the next theta. The score holds all the moments that EM needs."""
+    value, score = jax.tree.map(lambda x: x[0], _mean_scores(theta, bags))
+    old, scales = jax.nn.softmax(theta["logits"]), jnp.exp(theta["log_scales"])
+    weights = jnp.maximum(old + score["logits"], jnp.maximum(1e-3 * old, 1e-20))
+    shifts = score["means"] * scales / weights[:, None]
+    growth = safe_sqrt(1 + score["log_scales"] / weights[:, None] - shifts**2)
+    return value, {
+        "logits": jnp.log(weights),
+        "means": theta["means"] + shifts * scales,
+        "log_scales": jnp.log(jnp.maximum(scales * growth, floor)),
+    }
+
+
+def from_sklearn(mixture: Any) -> Theta:
+    """The theta of a fitted scikit-learn `GaussianMixture` with diagonal or spherical covariances."""
+    if not hasattr(mixture, "covariances_"):
+        raise ValueError(f"Expected a fitted GaussianMixture, got {mixture!r:.60}. Call its fit.")
+    if mixture.covariance_type not in ("diag", "spherical"):
+        raise ValueError(
+            f"The mixture has covariance_type={mixture.covariance_type!r}, and this model's "
+            'covariances are diagonal. Fit it with covariance_type="diag".'
+        )
+    means = np.array(mixture.means_, float)
+    variances = np.asarray(mixture.covariances_, float).reshape(len(means), -1)
+    return {
+        "logits": np.log(np.asarray(mixture.weights_, float)),
+        "means": means,
+        "log_scales": np.log(variances) / 2 + np.zeros_like(means),
+    }

@@ -1,0 +1,47 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from kmjax.numerics.outer_products import find_outer_products
+
+RNG = np.random.default_rng(0)
+W, X = RNG.normal(size=(6, 6)), RNG.normal(size=(3, 6))
+FACTORED = {
+    "right": lambda W, x: x @ W,
+    "left, scaled": lambda W, x: -(2 * W / 3) @ x,
+    "nested": jax.checkpoint(jax.jit(lambda W, x: jax.nn.relu(x[None] @ W.T))),
+    "heads": lambda W, x: jnp.einsum("hik,i->kh", W.T.reshape(2, 6, 3), x),
+}
+GENERAL = {
+    "shared": lambda W, x: jnp.tanh(x @ W) @ W,
+    "penalised": lambda W, x: x @ W + jnp.sum(W**2),
+    "masked": lambda W, x: x @ (W * np.tri(6)),
+    "two rows": lambda W, x: jnp.stack([x, x**2]) @ W,
+    "sliced": lambda W, x: x @ W[:, :3],
+    "batched": lambda W, x: jnp.einsum("hik,hi->hk", W.reshape(2, 3, 6), x.reshape(2, 3)),
+}
+
+
+def gradients(layer):
+    one = lambda x: find_outer_products(lambda: jax.grad(lambda W: jnp.sin(layer(W, x)).sum())(W))
+    return jax.vmap(one)(X)
+
+
+@pytest.mark.parametrize("name", FACTORED)
+def test_the_factors_stand_for_the_gradient(name):
+    weights = RNG.uniform(size=36)
+
+    @jax.jit
+    def both():
+        S, (outer,) = gradients(FACTORED[name])
+        return S.reshape(3, 36), outer.products(outer), outer.squares(jnp.asarray(weights))
+
+    S, products, squares = map(np.asarray, both())
+    np.testing.assert_allclose(products, S @ S.T, atol=1e-12)
+    np.testing.assert_allclose(squares, S**2 @ weights, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", GENERAL)
+def test_any_other_use_of_a_weight_is_not_factored(name):
+    assert jax.eval_shape(lambda: gradients(GENERAL[name]))[1] == [None]
