@@ -4,6 +4,8 @@ from kmjax.core.batches import Padded, pad
 from kmjax.core.kernel import Kernel
 from kmjax.core.parameters import Bounded, Fixed, Positive, unwrap
 from kmjax.density import *
+from kmjax.density.likelihood import Likelihood, LogLikelihood
+from kmjax.density.priors import Density, Nodes
 from kmjax.kernels import *
 from kmjax.learn import *
 from kmjax.ops import *

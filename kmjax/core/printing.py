@@ -52,8 +52,9 @@ def call(name: str, /, *args: Any, **keywords: Any) -> str:
 
 def construction(x: eqx.Module) -> str:
     """The call of a module's class, in its constructor's order and without unused options."""
-    fields = {f.name: getattr(x, f.name) for f in dataclasses.fields(x)}
     parameters = inspect.signature(type(x).__init__).parameters
+    given = (f for f in dataclasses.fields(x) if f.name in parameters or "static" not in f.metadata)
+    fields = {f.name: getattr(x, f.name) for f in given}
     values = {name: fields[name] for name in parameters if name in fields} | fields
 
     def unused(name: str, value: Any) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -16,7 +17,7 @@ from kmjax.kernels.maps import Mapped, map_points
 from kmjax.numerics.arithmetic import Gaps, Scaled
 from kmjax.numerics.special import polar
 from kmjax.numerics.tiling import take
-from kmjax.numerics.transforms import safe_rsqrt
+from kmjax.numerics.transforms import any_mapped, safe_rsqrt
 
 
 class Weighted(Kernel):
@@ -55,11 +56,16 @@ class Weighted(Kernel):
         return A[0].balanced() * A[0].balanced() * self.kernel.log_diagonal(A[1])
 
     def gaps(self, A: Any, B: Any) -> Array:
-        if self.in_logs:
-            return super().gaps(A, B)
-        a, b = A[0].value()[:, None], B[0].value()
-        weighted = Gaps(a * a, b * b, jnp.square(a - b)) * gaps_of(self.kernel, A[1], B[1])
-        return weighted.unless_far(self.block(A, B))
+        def accurate() -> Array:
+            a, b = A[0].value()[:, None], B[0].value()
+            weighted = Gaps(a * a, b * b, jnp.square(a - b)) * gaps_of(self.kernel, A[1], B[1])
+            return weighted.unless_far(self.block(A, B))
+
+        if not self.in_logs:
+            return accurate()
+        sizes = jnp.concatenate([self.kernel.log_diagonal(side[1]).exponent for side in (A, B)])
+        extreme = any_mapped((jnp.abs(sizes) > jnp.finfo(sizes.dtype).maxexp / 4).any())
+        return jax.lax.cond(extreme, lambda: Kernel.gaps(self, A, B), accurate)
 
     @property
     def finite(self) -> bool:

@@ -46,8 +46,9 @@ def require_characteristic(psi: Function, dim: int) -> None:
         odd = jnp.nan_to_num(jnp.abs(K - K.T), nan=jnp.inf).ravel()
         worst = jnp.argmax(odd)
         least = jnp.linalg.eigvalsh(jnp.nan_to_num(K))[0]
-        # Far apart, the rounding of u itself moves an oscillating psi.
-        allowed = _PROBES * slack + 8 * epsilon() * jnp.abs(u).max()
+        # Far out, the rounding of u itself moves a psi that oscillates.
+        noise = jnp.abs(jax.vmap(psi)(u * (1 + 8 * epsilon())) - K.ravel()).max()
+        allowed = _PROBES * (slack + noise)
         return odd[worst], u[worst], K.ravel()[worst], K.T.ravel()[worst], least, least + allowed
 
     odd, u, here, opposite, least, margin = jax.lax.map(examine, jnp.asarray(_probe_sets(dim)))

@@ -1,0 +1,263 @@
+"""Kernels that compare the likelihood functions of two points over a prior."""
+
+import dataclasses
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kmjax.core.batches import as_batch
+from kmjax.core.holding import release
+from kmjax.core.kernel import FeatureKernel, Kernel, ready
+from kmjax.core.parameters import reference
+from kmjax.core.points import apply, plain
+from kmjax.density.model import LogDensity, Model, hold_log_density
+from kmjax.density.priors import Prior, Quadrature
+from kmjax.numerics.arithmetic import Scaled
+from kmjax.numerics.checks import operation, require_rows
+from kmjax.numerics.special import polar, root
+from kmjax.numerics.tiling import count, map_tiles, pairwise, rows_per_tile, take
+from kmjax.numerics.transforms import any_mapped, epsilon, tangent_only
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class NodeDiagnosis:
+    """How well the nodes of a prior serve a likelihood kernel.
+
+    Attributes:
+        nodes: the number of nodes that have weight.
+        effective_nodes: `1 / sum(share^2)`, over each node's share of the weight. Given points, the
+            shares are those of `k(x, x)`, and the figure is that of the worst point.
+    """
+
+    nodes: Array
+    effective_nodes: Array
+
+
+class _OverPrior(Kernel):
+    log_density: Any = reference()
+    prior: Prior
+
+    def __init__(self, log_density: LogDensity, prior: Prior):
+        self.log_density = hold_log_density(log_density)
+        if not isinstance(prior, Prior):
+            raise TypeError(
+                "prior must be km.Nodes(thetas, weights) or km.Density(log_prior, support), got "
+                f"{prior!r:.60}."
+            )
+        self.prior = prior
+
+    @property
+    def finite(self) -> bool:
+        return True
+
+    def _profiles(self) -> "_Profiles":
+        return _Profiles(self.log_density, self.prior.quadrature())
+
+    def diagnosis(self, X: Any = None) -> NodeDiagnosis:
+        """The number of nodes that count: for the prior alone or, given `X`, for its worst point.
+
+        Draws from a prior are worth few nodes to a likelihood that is much sharper than it.
+        """
+        return _diagnose(self, None if X is None else as_batch(X))
+
+
+class Likelihood(_OverPrior):
+    """The integral of `p(s | theta) p(t | theta)` over the prior on theta.
+
+    Args:
+        log_density: `log_density(theta, x)`, one number for one observation.
+        prior: `Nodes(thetas, weights)` or `Density(log_prior, support)`.
+
+    Its values underflow for long observations, where `log_gram` and `normalize` stay right.
+    """
+
+    def prepare(self) -> Kernel:
+        return _Likelihoods(self._profiles())
+
+
+class LogLikelihood(_OverPrior):
+    """The integral of `log p(s | theta) log p(t | theta)` over the prior on theta.
+
+    Args:
+        log_density: `log_density(theta, x)`, one number for one observation.
+        prior: `Nodes(thetas, weights)` or `Density(log_prior, support)`.
+        kind: `"raw"`; `"centered"` to take from each log-likelihood its mean under the prior; or
+            `"standardized"` to divide by its standard deviation too, which gives 0 if it is flat.
+    """
+
+    kind: str = eqx.field(static=True)
+
+    def __init__(
+        self,
+        log_density: LogDensity,
+        prior: Prior,
+        kind: Literal["raw", "centered", "standardized"] = "centered",
+    ):
+        super().__init__(log_density, prior)
+        if kind not in ("raw", "centered", "standardized"):
+            raise ValueError(f"kind must be 'raw', 'centered' or 'standardized', got {kind!r}.")
+        self.kind = kind
+
+    def prepare(self) -> Kernel:
+        return _LogLikelihoods(self._profiles(), self.kind)
+
+
+class _Profiles(eqx.Module):
+    """A log-density and the nodes at which each point's likelihood is read."""
+
+    log_density: Any
+    quadrature: Quadrature
+
+    @property
+    def roots(self) -> Scaled:
+        """The square roots of the weights."""
+        weights = self.quadrature.weights
+        return Scaled(root(weights.mantissa), weights.exponent / 2)
+
+    def logs(self, X: Any, zero_allowed: bool) -> Array:
+        """The (n, nodes) log-likelihoods, `-inf` at a node that is left out, NaN in a bad row."""
+        thetas = plain(release(self.quadrature.thetas))
+        X = Model(self.log_density, take(thetas, 0)).points(X)
+
+        def one(theta: Any, x: Any) -> Array:
+            return apply(lambda theta: Model(self.log_density, theta).log_prob(x), theta)
+
+        def tile(X: Any) -> Array:
+            row = jax.vmap(one, (0, None))
+            fixed = jax.lax.stop_gradient(jax.vmap(row, (None, 0))(thetas, X))
+            # Where the log-density is infinite its derivative may be NaN: take one from elsewhere.
+            finite = jnp.isfinite(fixed)
+            kept = jnp.where(finite, jnp.arange(count(thetas)), jnp.argmax(finite, 1)[:, None])
+            moving = tangent_only(jax.vmap(row)(take(thetas, kept), X))
+            return jnp.where(finite, fixed + moving, fixed)
+
+        width = sum(leaf.size for leaf in jax.tree.leaves(thetas))
+        logs = map_tiles(tile, X, rows_per_tile(width))
+        logs = jnp.where(self.quadrature.negligible() & ~jnp.isfinite(logs), -jnp.inf, logs)
+        excused = (logs == -jnp.inf) & (zero_allowed | self.quadrature.negligible())
+        good = jnp.isfinite(logs) | excused
+        missing = sum(jnp.isnan(x).any(axis=range(1, x.ndim)) for x in jax.tree.leaves(X)) > 0
+        node = jnp.argmin(good, axis=1)
+        require_rows(
+            good.all(axis=1) | missing,
+            "The log-density is {2} at row {0} and node {1} of the prior. That theta is not valid, "
+            "or the point lies outside its support. Narrow the prior, or drop the point.",
+            node,
+            logs[jnp.arange(len(logs)), node],
+        )
+        return logs + jnp.where(good.all(axis=1) & ~missing, 0, jnp.nan)[:, None]
+
+    def resolved(self, shares: Array, exempt: Array) -> Array:
+        """Fail at a point whose `shares` of `k(x, x)` the nodes do not resolve. Gives 1 or NaN."""
+        errors = self.quadrature.errors(jax.lax.stop_gradient(shares))
+        good = (errors <= self.quadrature.tolerance) | exempt
+        require_rows(
+            good,
+            "The prior's nodes do not resolve the likelihood at row {} (estimated error {:.2g}). It "
+            "is much sharper than the prior, has a jump, lies far out in the prior's tail or is 0 "
+            "throughout, or the integral diverges. Use a prior nearer to the data, or your own "
+            "nodes with km.Nodes(thetas, weights).",
+            errors,
+        )
+        return jnp.where(good, 1, jnp.nan)[:, None]
+
+
+class _Likelihoods(Kernel):
+    """The prepared likelihood kernel. It embeds a point as the exponents of its features."""
+
+    profiles: _Profiles
+    unit: bool = eqx.field(static=True, default=False)
+
+    @property
+    def log_scaled(self) -> bool:
+        return not self.unit
+
+    def unit_diagonal(self) -> Kernel:
+        return _Likelihoods(self.profiles, True)
+
+    def embed(self, X: Any) -> Array:
+        A = self.profiles.logs(X, zero_allowed=True) + self.profiles.roots.exponent
+        A *= self.profiles.resolved(self.shares(A), jnp.isnan(A).any(axis=1))
+        if not self.unit:
+            return A
+        size = self.log_diagonal(A)
+        log_size = jnp.log(jnp.where(size.mantissa == 0, 1, size.mantissa)) + size.exponent
+        return A - log_size[:, None] / 2
+
+    def shares(self, A: Array) -> Array:
+        """Each node's share of `k(x, x)`."""
+        terms = jnp.square(self._scaled(A)[1])
+        return terms / terms.sum(axis=1, keepdims=True)
+
+    def _scaled(self, A: Array) -> tuple[Array, Array]:
+        """The log of each row's largest feature, and the features in units of that."""
+        weighed = self.profiles.quadrature.weights.mantissa > 0
+        top = jax.lax.stop_gradient(jnp.where(weighed, A, -jnp.inf).max(axis=1))
+        top = jnp.where(jnp.isfinite(top), top, 0)
+        return top, self.features(jnp.minimum(A - top[:, None], 20))
+
+    @property
+    def finite(self) -> bool:
+        return True
+
+    def features(self, A: Array) -> Array:
+        return self.profiles.roots.mantissa * jnp.exp(A)
+
+    def block(self, A: Array, B: Array) -> Array:
+        return self.features(A) @ self.features(B).T
+
+    def diagonal(self, A: Array) -> Array:
+        return jnp.square(self.features(A)).sum(axis=1)
+
+    def log_diagonal(self, A: Array) -> Scaled:
+        top, F = self._scaled(A)
+        return Scaled(jnp.square(F).sum(axis=1), 2 * top).balanced()
+
+    def log_block(self, A: Array, B: Array) -> Scaled:
+        (a, F), (b, G) = self._scaled(A), self._scaled(B)
+        fast = Scaled(F @ G.T, a[:, None] + b)
+
+        def pair(s: Array, t: Array) -> Scaled:
+            return take(self.log_diagonal((s + t)[None] / 2), 0)
+
+        # Likelihoods that barely overlap underflow in the matmul, even in these units.
+        apart = any_mapped((fast.mantissa < jnp.finfo(A.dtype).tiny ** 0.5).any())
+        return jax.lax.cond(apart, lambda: pairwise(pair, A, B), lambda: fast.balanced())
+
+
+class _LogLikelihoods(FeatureKernel):
+    profiles: _Profiles
+    kind: str = eqx.field(static=True)
+
+    def embed(self, X: Any) -> Array:
+        logs = self.profiles.logs(X, zero_allowed=False)
+        weights, roots = self.profiles.quadrature.weights.value(), self.profiles.roots.value()
+        used = logs != -jnp.inf
+        F = raw = roots * jnp.where(used, logs, 0)
+        if self.kind != "raw":
+            # From one of its own values first, so that a large constant cancels exactly.
+            logs = jnp.where(used, logs - logs[:, jnp.argmax(weights), None], 0)
+            F = roots * (logs - (logs @ weights)[:, None])
+        size, unit = polar(F)
+        flat = size <= 2 * epsilon() * polar(raw)[0]
+        if self.kind == "standardized":
+            F = jnp.where(flat[:, None], 0, unit)
+        return F * self.profiles.resolved(unit * unit, flat | jnp.isnan(size))
+
+    def shares(self, A: Array) -> Array:
+        """Each node's share of `k(x, x)`, or of the weight where that is 0."""
+        size, unit = polar(A)
+        return jnp.where(size[:, None] == 0, self.profiles.quadrature.weights.value(), unit * unit)
+
+
+@operation
+def _diagnose(k: Kernel, X: Any) -> NodeDiagnosis:
+    prepared: Any = ready(k)
+    weights = prepared.profiles.quadrature.weights
+    shares = weights.value()[None] if X is None else prepared.shares(prepared.embed(X))
+    effective = jnp.nan_to_num(1 / jnp.square(shares).sum(axis=1))
+    return NodeDiagnosis(jnp.sum(weights.mantissa > 0), effective.min())

@@ -1,0 +1,120 @@
+"""A conformance check for kernels, such as a user's own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kmjax.core.batches import as_batch
+from kmjax.core.kernel import Kernel, as_kernel, ready
+from kmjax.core.parameters import Leaf, leaves
+from kmjax.core.points import plain
+from kmjax.numerics.checks import operation
+from kmjax.numerics.tiling import count, take
+from kmjax.numerics.transforms import epsilon, float_type
+from kmjax.ops.dense import diag, distance, features, gram
+
+__all__ = ["check_kernel"]
+
+
+def check_kernel(k: Kernel, X: Any, *, gradients: bool = True) -> None:
+    """Raise `AssertionError`, naming the property, unless `k` behaves as a kernel on the batch `X`.
+
+    The Gram matrix must be finite, symmetric and positive semi-definite. The pointwise, diagonal,
+    rectangular, distance and feature forms must agree with it, as must `jit` and `vmap`. Gradients
+    in the hyperparameters and in the points must agree with finite differences.
+
+    A few tens of points suffice. Tolerances follow the precision, so float64 is the sharper test.
+    Turn off `gradients` for `Sampled` information, whose gradient agrees only to sampling error.
+    """
+    k, X = as_kernel(k), as_batch(X)
+    if count(X) < 2:
+        raise ValueError(f"check_kernel needs at least 2 points, got {count(X)}.")
+    K = np.asarray(gram(k, X), float)
+    if not np.isfinite(K).all():
+        raise AssertionError(f"The Gram matrix is not finite at {_place(~np.isfinite(K))}.")
+    size = np.sqrt(np.abs(np.diag(K)))
+    size = np.where(size > 0, size, size.max() or 1)
+    scale, tolerance = np.outer(size, size), 1000 * epsilon()
+
+    def agree(found: Any, expected: Any, scale: Any, complaint: str) -> None:
+        wrong = ~(np.abs(np.asarray(found) - expected) <= tolerance * scale)
+        if wrong.any():
+            at = _place(wrong)
+            raise AssertionError(f"{complaint}: {found[at]:.9g} for {expected[at]:.9g} at {at}.")
+
+    agree(K.T, K, scale, "The kernel is not symmetric")
+    if (least := np.linalg.eigvalsh(K / scale)[0]) < -tolerance * len(K) ** 0.5:
+        raise AssertionError(
+            "The kernel is not positive semi-definite: at unit diagonal its Gram matrix has the "
+            f"eigenvalue {least:.3g}."
+        )
+    agree(diag(k, X), np.diag(K), size**2, "diag differs from the Gram matrix")
+    rows = gram(k, take(X, slice(1, None)), X)
+    agree(rows, K[1:], scale[1:], "gram(k, X, Y) differs from gram(k, X)")
+    squares = np.add.outer(np.diag(K), np.diag(K)) - 2 * K
+    found = np.square(distance(k, X))
+    agree(found, squares, np.add.outer(size**2, size**2), "distance differs from the Gram matrix")
+    if _is_finite(k):
+        F = np.asarray(features(k, X), float)
+        agree(F @ F.T, K, scale, "The features differ from the Gram matrix")
+
+    points = _plain(X)
+    if all(map(eqx.is_array, jax.tree.leaves(X, is_leaf=lambda x: isinstance(x, eqx.Module)))):
+        pairs = eqx.filter_jit(lambda k, X: jax.vmap(jax.vmap(k, (None, 0)), (0, None))(X, X))
+        agree(pairs(k, points), K, scale, "k(s, t) under jit and vmap differs from the Gram matrix")
+    if gradients:
+        _check_gradients(k, X, scale)
+
+
+def _place(flags: np.ndarray) -> tuple[int, ...]:
+    return tuple(np.argwhere(flags)[0].tolist())
+
+
+_plain = operation(plain)
+_is_finite = operation(lambda k: ready(k).finite)
+
+
+def _path(leaf: Leaf, rng: np.random.Generator) -> Callable[[Array], Array]:
+    """A smooth random path through the value of `leaf`, which stays in its domain."""
+    value, domain = np.asarray(leaf.value, float_type()), leaf.domain
+    direction = rng.uniform(0.5, 1, value.shape) * rng.choice([-1, 1], value.shape)
+    if domain.semidefinite:
+        turn = lambda step: jnp.eye(len(value)) + step * direction
+        return lambda step: turn(step) @ value @ turn(step).T
+    room = np.minimum(value - domain.lower, domain.upper - value)
+    direction *= np.minimum(room, np.where(value == 0, 1, np.abs(value)))
+    return lambda step: value + step * direction.astype(value.dtype)
+
+
+def _check_gradients(k: Kernel, X: Any, scale: np.ndarray) -> None:
+    rng = np.random.default_rng(0)
+    found, structure = list(leaves(k)), jax.tree.structure(k)
+    paths = {i: _path(leaf, rng) for i, leaf in enumerate(found) if leaf.trained}
+    weights = rng.normal(size=scale.shape) / scale
+
+    def moved(steps: Array) -> Array:
+        values = [leaf.value for leaf in found]
+        for step, (i, path) in zip(steps, paths.items(), strict=False):
+            values[i] = path(step)
+        # Equal coordinates stay equal, and whole numbers stay whole.
+        slide = lambda x: x + steps[-1] * jnp.sin(jnp.pi * (x % 1)) if x.dtype.kind == "f" else x
+        return gram(jax.tree.unflatten(structure, values), jax.tree.map(slide, X))
+
+    start = jnp.zeros(len(paths) + 1)
+    slopes = jax.jit(jax.grad(lambda steps: jnp.sum(moved(steps) * weights)))(start)
+    names = [f"{found[i].name} (k{found[i].path})" for i in paths] + ["the points"]
+    step = epsilon() ** (1 / 3)
+    for name, slope, axis in zip(names, slopes, np.eye(len(start)), strict=True):
+        at = lambda h, axis=axis: np.sum(np.asarray(moved(jnp.asarray(h * axis)), float) * weights)
+        coarse, fine = ((at(h) - at(-h)) / (2 * h) for h in (step, step / 2))
+        allowed = 2 * abs(coarse - fine) + step * abs(fine) + 30 * epsilon() * len(scale) / step
+        if not abs(slope - fine) <= allowed:
+            raise AssertionError(
+                f"The gradient in {name} differs from finite differences: {slope:.6g} for "
+                f"{fine:.6g}. A square root or a jnp.where at s == t is a common cause."
+            )
