@@ -68,6 +68,11 @@ class Mark(eqx.Module):
     def __check_init__(self) -> None:
         check_concrete(self)
 
+    def __repr__(self) -> str:
+        from kmjax.core.printing import show  # it knows the marks
+
+        return show(self)
+
 
 class Positive(Mark):
     """A number or array that stays above zero while it is trained."""

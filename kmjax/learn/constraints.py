@@ -112,17 +112,20 @@ def _difference(leaf: Leaf, u: Array) -> Array:
     return jnp.clip(new - old, (lower - old) * (1 - slack), (upper - old) * (1 - slack))
 
 
+def _no_change(value: Array, *_: Any) -> Array:
+    """Minus zero, as adding zero would turn -0.0 into 0.0."""
+    return jnp.full_like(value, -0.0)
+
+
 @jax.jit
 def _advance(
     arrays: Any, free: Any, steps: Any, before: optax.OptState, after: optax.OptState
 ) -> tuple[Any, ConstrainedState]:
     moved = map_trained(within_reach, nothing, arrays, optax.apply_updates(free, steps))
-    # Adding minus zero changes no bit, where adding zero would turn -0.0 into 0.0.
-    still = lambda value, *_: -jnp.zeros_like(value) if eqx.is_inexact_array(value) else None
-    updates = map_trained(_difference, still, arrays, moved)
+    updates = map_trained(_difference, _no_change, arrays, moved)
     sums = map_trained(lambda leaf, d: jnp.isfinite(d).all(), lambda *_: True, arrays, updates)
     finite = jnp.array(jax.tree.leaves(sums)).all()
     pick = lambda new, old: jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, old)
-    updates = jax.tree.map(lambda d: jnp.where(finite, d, still(d)), updates)
+    updates = jax.tree.map(lambda d: jnp.where(finite, d, _no_change(d)), updates)
     natural = map_trained(lambda leaf, d: leaf.value + d, nothing, arrays, updates)
     return updates, ConstrainedState(pick(moved, free), natural, pick(after, before))

@@ -26,7 +26,7 @@ class Point(NamedTuple):
 
     @property
     def finite(self) -> bool:
-        return math.isfinite(self.loss) and bool(np.isfinite(self.gradient).all())
+        return all(np.isfinite(part).all() for part in self)
 
 
 class Stop(NamedTuple):

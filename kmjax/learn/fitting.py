@@ -3,6 +3,7 @@
 import itertools
 import operator
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jax import Array
 from tqdm import tqdm
 
 from kmjax.core.batches import Table, as_batch, is_field
+from kmjax.core.kernel import Kernel
 from kmjax.core.parameters import is_numbers
 from kmjax.core.points import plain
 from kmjax.learn.descent import Descent, Point, Stop, with_given_steps, with_line_search
@@ -67,7 +69,8 @@ def fit(
         tolerance: the relative gain that counts as none. The default is near round-off.
         progress: whether a run of over a second shows a bar, in a terminal or a notebook.
     """
-    if not callable(loss) or (optimizer is not None and not hasattr(optimizer, "update")):
+    swapped = not callable(loss) or isinstance(loss, Kernel)
+    if swapped or (optimizer is not None and not hasattr(optimizer, "update")):
         raise TypeError(
             "The order is fit(loss, params, optimizer, steps), with a function and an optax "
             f"optimiser such as optax.adam(0.01). Got {loss!r:.40} and {optimizer!r:.40}."
@@ -154,7 +157,8 @@ def _origins(
 
 
 def _refuse(problem: Problem, point: Point) -> None:
-    problem.explain(point.x)
+    if complaint := problem.complaint(point.x):
+        raise ValueError(f"The loss is not finite at the start. {complaint}")
     if not np.isfinite(point.loss):
         raise ValueError(
             f"The loss is {point.loss} at the start, and must be finite. Look for NaN in the data "
@@ -170,23 +174,25 @@ def _refuse(problem: Problem, point: Point) -> None:
 
 def _follow(descent: Descent, problem: Problem, point: Point, batches: Batches, bar: tqdm) -> Fit:
     """Take up to the bar's number of steps. The result's `params` is still a free vector."""
-    history = [point.loss]
+    history, recent = [point.loss], deque([point.x], maxlen=4)
     stop = Stop(False, f"The loss was still moving after {len(bar)} steps. Allow more steps.")
     try:
         for _ in bar:
             problem.batch = next(batches)
             point = next(descent)
             history.append(point.loss)
+            recent.append(point.x)
             bar.set_postfix_str(f"loss={point.loss:.6g}", refresh=False)
     except StopIteration as end:
         stop = end.value
     reason = stop.reason
     if stop.obstacle is not None:
-        try:
-            problem.explain(stop.obstacle)
-        except ValueError as error:
-            reason += f" {error}"
-    return Fit(point.x, point.loss, np.array(history), stop.converged, reason)
+        complaint = problem.complaint(stop.obstacle)
+        reason = f"{reason} {complaint}".strip()
+        # On the very edge of a check, the loss may pass when compiled and fail when called.
+        while complaint and len(recent) > 1 and problem.complaint(recent[-1]):
+            del recent[-1], history[-1]
+    return Fit(recent[-1], history[-1], np.array(history), stop.converged, reason)
 
 
 def _mean_loss(problem: Problem, x: np.ndarray, batches: Batches, number: int) -> float:

@@ -75,7 +75,10 @@ def free_leaf(leaf: Leaf, margin: float = MARGIN) -> Array:
 
 
 def within_reach(leaf: Leaf, u: Array) -> Array:
-    """Free coordinates, clipped where their exponential would underflow or overflow."""
+    """Free coordinates, clipped where their natural values would underflow or overflow."""
+    if leaf.domain.semidefinite:
+        limit = float(jnp.finfo(u.dtype).max) ** 0.4
+        return jnp.clip(u, -limit, limit)
     if not leaf.domain.bounded:
         return u
     limit = 0.9 * float(np.log(jnp.finfo(u.dtype).max))
@@ -85,8 +88,10 @@ def within_reach(leaf: Leaf, u: Array) -> Array:
 def natural_leaf(leaf: Leaf, u: Array) -> Array:
     """The value that the free coordinates `u` stand for. An infinite entry stays as it is."""
     x = leaf.value
+    # The slope goes on beyond the reach, and shows the way back.
+    v = within_reach(leaf, jax.lax.stop_gradient(u)) + tangent_only(u)
     if leaf.domain.semidefinite:
-        factor = jnp.zeros_like(x).at[np.tril_indices(len(x))].set(u)
+        factor = jnp.zeros_like(x).at[np.tril_indices(len(x))].set(v)
         M = jnp.matmul(factor, factor.T, precision="highest")
         return (M + M.T) / 2
     if not leaf.domain.bounded:
@@ -94,8 +99,6 @@ def natural_leaf(leaf: Leaf, u: Array) -> Array:
     lower, upper = bounds(leaf)
     below, above = np.isfinite(lower), np.isfinite(upper)
     low, high = np.where(below, lower, 0), np.where(above, upper, 0)
-    # The slope goes on beyond the reach, and shows the way back.
-    v = within_reach(leaf, jax.lax.stop_gradient(u)) + tangent_only(u)
     if below.all() and not above.any():
         return low + jnp.exp(v)
     gap = lambda v: jnp.where(below & above, (high - low) * jax.nn.sigmoid(v), jnp.exp(v))

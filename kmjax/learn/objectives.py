@@ -10,7 +10,7 @@ from jax import Array
 from kmjax.core.batches import as_batch
 from kmjax.core.kernel import Kernel, as_kernel, ready
 from kmjax.learn.observations import as_noise, as_targets, columns, targets
-from kmjax.learn.systems import build_system, embed_finite, feature_count
+from kmjax.learn.systems import build_system, embed_finite, feature_count, tiled_gram
 from kmjax.numerics.checks import operation, require
 from kmjax.numerics.transforms import epsilon
 
@@ -71,7 +71,7 @@ def _alignment(k: Kernel, X: Any, y: Any) -> Array:
     y /= _largest(y)
     A = embed_finite(k, X)
     thin = feature_count(k, A) < len(y)
-    raw = k.features(A) if thin else k.block(A, A)
+    raw = k.features(A) if thin else tiled_gram(k, A)
     M = _centred(raw) if thin else _centred(_centred(raw).T)
     floor = 0 if thin else 100 * epsilon() * _largest(raw)
     require(

@@ -51,8 +51,10 @@ class Problem:
         constants, code = eqx.partition(converted, eqx.is_array)
         self._constants = jax.device_put(constants)
         value = lambda x, constants, *args: eqx.combine(constants, code)(x, *args)
-        self._evaluate = jax.jit(jax.value_and_grad(value))
         optimizer = optax.with_extra_args_support(optimizer)
+
+        def loss_and_gradient(*args: Any) -> tuple[Array, Array]:
+            return jax.value_and_grad(value)(*args)
 
         def update(x: Array, loss: Array, gradient: Array, state: Any, *args: Any) -> Any:
             free, grad = self.unravel(x), self.unravel(gradient)
@@ -63,7 +65,7 @@ class Problem:
             return ravel_pytree(step)[0], _strong(state)
 
         self._init = jax.jit(lambda x: _strong(optimizer.init(self.unravel(x))))
-        self._update = jax.jit(update)
+        self._evaluate, self._update = jax.jit(loss_and_gradient), jax.jit(update)
 
     def params(self, x: np.ndarray) -> Any:
         """The parameters at `x`, with their marks."""
@@ -82,9 +84,13 @@ class Problem:
         step, state = self._update(*map(_narrow, point), state, *args)
         return np.asarray(step, float), state
 
-    def explain(self, x: np.ndarray) -> Array:
-        """The loss at `x`, not compiled, so that a check that fails raises its `ValueError`."""
-        return self.loss(unwrap(self.params(x)), *self.batch)
+    def complaint(self, x: np.ndarray) -> str:
+        """The message of the check that fails at `x`, if any, from a call that is not compiled."""
+        try:
+            self.loss(unwrap(self.params(x)), *self.batch)
+        except ValueError as error:
+            return str(error)
+        return ""
 
 
 def _narrow(x: Any) -> np.ndarray:

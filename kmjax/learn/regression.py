@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 from jax import Array
 
 from kmjax.core.batches import as_batch, match
@@ -15,10 +16,16 @@ from kmjax.numerics.checks import operation
 from kmjax.numerics.tiling import map_tiles, rows_per_tile, take
 
 
+class _Held(eqx.Module):
+    """A kernel's leaf that is no float array, told apart from those that the kernel holds."""
+
+    leaf: Any
+
+
 class Posterior(eqx.Module):
     """A Gaussian process given data. It is a pytree, with the kernel's set-up work done."""
 
-    kernel: Kernel
+    kernel: Any
     predictor: Predictor
     example: Any
     one_target: bool = eqx.field(static=True)
@@ -46,11 +53,14 @@ def _regress(k: Kernel, X: Any, y: Any, noise: Array, noiseless: int) -> Posteri
     k, y = ready(k), targets(y, X)
     # Looser than the objectives, so that whatever `fit` reaches with them can be used.
     system = build_system(k, X, columns(y), noise, noiseless, 2 * TOLERANCE)
-    return Posterior(k, system.predictor(), hold(take(X, slice(1))), y.ndim == 1)
+    kernel = jax.tree.map(lambda x: x if eqx.is_inexact_array(x) else _Held(hold(x)), k)
+    return Posterior(kernel, system.predictor(), hold(take(X, slice(1))), y.ndim == 1)
 
 
 def _predict(posterior: Posterior, X: Any, moment: Callable[[Kernel, Any], Array]) -> Array:
-    k = posterior.kernel
+    is_held = lambda x: isinstance(x, _Held)
+    restore = lambda x: release(x.leaf) if is_held(x) else x
+    k = jax.tree.map(restore, posterior.kernel, is_leaf=is_held)
     B = k.embed(match(X, release(posterior.example)))
     return map_tiles(lambda B: moment(k, B), B, rows_per_tile(len(posterior.predictor.weights)))
 

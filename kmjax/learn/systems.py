@@ -18,8 +18,10 @@ from kmjax.core.kernel import Kernel
 from kmjax.learn.observations import variances
 from kmjax.numerics import cholesky
 from kmjax.numerics.checks import require
-from kmjax.numerics.tiling import fold_tiles, map_tiles, rows_per_tile, sum_tiles, take
-from kmjax.numerics.transforms import epsilon, float_type
+from kmjax.numerics.devices import require_memory
+from kmjax.numerics.monomials import TooManyFeatures
+from kmjax.numerics.tiling import count, fold_tiles, map_tiles, rows_per_tile, sum_tiles, take
+from kmjax.numerics.transforms import epsilon, float_type, tangent_only
 
 # The share of a result that round-off may reach, by the estimates below.
 TOLERANCE = 4e-3
@@ -61,7 +63,10 @@ class System:
 
 def feature_count(k: Kernel, A: Any) -> float:
     """How many features a prepared kernel has, maybe infinitely many, without building any."""
-    return jax.eval_shape(lambda: k.features(take(A, slice(1)))).shape[1] if k.finite else np.inf
+    try:
+        return jax.eval_shape(k.features, A).shape[1] if k.finite else np.inf
+    except TooManyFeatures:
+        return np.inf
 
 
 def embed_finite(k: Kernel, X: Any) -> Any:
@@ -75,6 +80,17 @@ def embed_finite(k: Kernel, X: Any) -> Any:
         jnp.argmin(finite),
     )
     return A
+
+
+def tiled_gram(k: Kernel, A: Any) -> Array:
+    """The Gram matrix of an embedded batch, whose gradient stores no other matrix of its size."""
+    n = count(A)
+    remedy = "Use a kernel with finitely many features, as km.nystrom and km.random_features give."
+    require_memory((n, n), "The Gram matrix", remedy, copies=2)
+    if n <= (limit := rows_per_tile(2 * n)):
+        return k.block(A, A)
+    tiled = map_tiles(lambda B: k.block(B, A), A, limit)
+    return jax.lax.stop_gradient(k.block(A, A)) + tangent_only(tiled)
 
 
 def build_system(
@@ -104,8 +120,8 @@ class Dense(System):
 
     def __init__(self, k: Kernel, A: Any, y: Array, noise: Array, tolerance: float):
         self.points, self.y = A, y
-        self.C = k.block(A, A) + jnp.diag(noise)
-        self.L = jax.lax.linalg.cholesky(self.C, symmetrize_input=False)
+        self.C = tiled_gram(k, A) + jnp.eye(len(y)) * noise
+        self.L = cholesky.factor(self.C)
         # Rounding moves each entry by a share of the diagonal, and the inverse magnifies that by
         # one over the least eigenvalue at unit diagonal. One step of inverse iteration finds it.
         diagonal = jax.lax.stop_gradient(k.diagonal(A) + noise)[:, None]
@@ -119,7 +135,7 @@ class Dense(System):
         return cholesky.log_determinant(self.C, self.L)
 
     def quadratic(self) -> Array:
-        return jnp.sum(self.y * self.weights)
+        return cholesky.quadratic(self.C, self.y, self.weights)
 
     def held_out_residuals(self) -> Array:
         return self.weights / jnp.diagonal(cholesky.inverse(self.C, self.L))[:, None]

@@ -19,7 +19,8 @@ class Tied(Kernel):
     @property
     def kernel(self) -> Kernel:
         """The kernel at the present `params`."""
-        built = release(unwrap(self.build))(_release_outside_kernels(unwrap(self.params)))
+        build, params = _release_outside_kernels(unwrap((self.build, self.params)))
+        built = build(params)
         if not isinstance(built, Kernel):
             raise TypeError(f"tie's build must return a kernel, got {type(built).__name__}.")
         return built
@@ -32,10 +33,10 @@ class Tied(Kernel):
         return self.kernel.finite
 
 
-def _release_outside_kernels(params: Any) -> Any:
+def _release_outside_kernels(tree: Any) -> Any:
     is_whole = lambda x: isinstance(x, Kernel | Static | Encoded)
     leaf = lambda x: x if isinstance(x, Kernel) else release(x)
-    return jax.tree.map(leaf, params, is_leaf=is_whole)
+    return jax.tree.map(leaf, tree, is_leaf=is_whole)
 
 
 def tie(build: Callable[[Any], Kernel], params: Any) -> Kernel:

@@ -9,6 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve, solve_triangular
 
+_BLOCKS = 8
+_SMALLEST_BLOCK = 256
+
+
+def factor(A: Array) -> Array:
+    """`L`, which holds NaN if `A` is not positive definite."""
+    # The transpose is the same matrix in LAPACK's layout, which saves a copy.
+    return jax.lax.linalg.cholesky(A.T, symmetrize_input=False)
+
 
 def solve(A: Array, L: Array, b: Array) -> Array:
     """`A^-1 b`."""
@@ -18,9 +27,19 @@ def solve(A: Array, L: Array, b: Array) -> Array:
 
 @jax.custom_jvp
 def inverse(A: Array, L: Array) -> Array:
-    """`A^-1`."""
-    W = solve_triangular(L, jnp.eye(len(L)), lower=True)
-    return W.T @ W
+    """`A^-1`, grown from its last corner by matmuls, in a third of the work of `solve(A, L, I)`."""
+    size = max(-(-len(L) // _BLOCKS), _SMALLEST_BLOCK)
+    P = jnp.zeros_like(L)
+    for start in reversed(range(0, len(L), size)):
+        new, done = slice(start, start + size), slice(start + size, None)
+        corner = L[new, new]
+        W = solve_triangular(corner, jnp.eye(len(corner), dtype=L.dtype), lower=True)
+        coupling = -W.T @ L.T[new, done]
+        side = coupling @ P[done, done]
+        rows = jnp.hstack([W.T @ W + side @ coupling.T, side])
+        P = jax.lax.dynamic_update_slice(P, rows, (start, start))
+        P = jax.lax.dynamic_update_slice(P, side.T, (start + len(corner), start))
+    return P
 
 
 @inverse.defjvp
@@ -38,3 +57,16 @@ def log_determinant(A: Array, L: Array) -> Array:
 @log_determinant.defjvp
 def _trace_formula(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     return log_determinant(*primals), jnp.sum(inverse(*primals) * tangents[0])
+
+
+@jax.custom_jvp
+def quadratic(A: Array, b: Array, solution: Array) -> Array:
+    """`b' A^-1 b` summed over columns, given `solve`'s result. The gradient needs no more solves."""
+    return jnp.sum(b * solution)
+
+
+@quadratic.defjvp
+def _quadratic_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    x, (dA, db, _) = primals[2], tangents
+    outer = x * x.T if x.shape[1] == 1 else x @ x.T
+    return quadratic(*primals), 2 * jnp.sum(x * db) - jnp.sum(outer * dA)
