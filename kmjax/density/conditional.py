@@ -52,8 +52,8 @@ class Conditional(Source):
         if not isinstance(response, Adaptive | Finite | Sampled):
             raise TypeError(
                 "Conditional(covariates, response): the response must be km.Continuous(...), "
-                f"km.Counts(), km.Finite(values) or km.Sampled(sampler, key), got {response!r:.60}. "
-                "For the mean over observed pairs, use km.Empirical((X, y)) in its place."
+                "km.Counts(), km.Finite(values) or km.Sampled(sampler, key), got "
+                f"{response!r:.60}. For the mean over observed pairs, use km.Empirical((X, y))."
             )
         self.covariates = reference_points(covariates, "Conditional")
         self.response = response

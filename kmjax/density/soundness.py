@@ -15,9 +15,9 @@ from kmjax.density.model import Model
 from kmjax.density.sources import Measure, Source, group_means
 from kmjax.density.supports import Adaptive, Continuous
 from kmjax.numerics.refinement import Rule
-from kmjax.numerics.tiling import rows_per_tile, sum_tiles
+from kmjax.numerics.tiling import sum_tiles
 from kmjax.numerics.transforms import epsilon, safe_rsqrt
-from kmjax.numerics.whitening import Whitener
+from kmjax.numerics.whitening import Whitener, tile_rows
 
 _STEP = 0.15  # in standard deviations of the score
 _SMALL = 1 / 64
@@ -47,6 +47,14 @@ def _or_precision() -> str:
     return "" if epsilon() < 1e-10 else f" Or float32 is too coarse for this model. {USE_X64}."
 
 
+def _is_small(model: Model, measure: Measure) -> bool:
+    """Whether the information is exact and every direction of it should be well resolved.
+
+    A network always has some directions that fade into round-off.
+    """
+    return measure.kind == "exact" and model.size <= 12
+
+
 def _whitened_square(scores: Array, factor: Array) -> Array:
     return jnp.sum(jnp.square(scores @ factor if factor.ndim == 2 else scores * factor), axis=-1)
 
@@ -59,19 +67,21 @@ def _inverse_scales(factor: Array, information: Array) -> Array:
 
 def relevance(rule: Rule, factor: Array, information: Array) -> Array:
     """How much the relative error in each parameter's score matters to the kernel, up to 1."""
-    return jnp.minimum(rule.scales * _inverse_scales(factor, information), 1) ** 2
+    return jnp.fmin(rule.scales * _inverse_scales(factor, information), 1) ** 2
 
 
 def converged(rule: Rule, support: Adaptive, weights: Array) -> tuple[Array, list[Verdict]]:
     """The error of a rule whose scores each matter by `weights`, and the checks on it."""
     weights = jnp.append(1, weights)
-    error, truncation = ((weights * e).max() for e in (rule.errors, rule.truncation))
+    error, truncation = (
+        jnp.where(weights > 0, weights * e, 0).max() for e in (rule.errors, rule.truncation)
+    )
     found = jnp.isfinite(rule.log_mass)
     return jnp.where(found, jnp.maximum(error, rule.undefined), jnp.inf), [
         Verdict(
             rule.undefined <= support.tolerance,
             "The score is not finite over {:.2g} of the model's mass. A jnp.where may hide a NaN "
-            "or an infinity, which still reaches the gradient, or theta is on the edge of its range.",
+            "or an infinity, which still reaches the gradient, or theta is at a limit.",
             (rule.undefined,),
         ),
         Verdict(
@@ -100,13 +110,14 @@ def converged(rule: Rule, support: Adaptive, weights: Array) -> tuple[Array, lis
 
 
 def _mean_score(
-    model: Model, measure: Measure, whitener: Whitener, error: Array
+    model: Model, measure: Measure, whitener: Whitener, error: Array, normalized: bool
 ) -> tuple[Array, Verdict]:
-    """The score has mean zero, for each covariate too. The size of its whitened mean has no unit."""
+    """The score has mean zero, for each covariate too. Its whitened mean has no unit."""
     square = _whitened_square(whitener.mean, whitener.factor)
     rank = whitener.rank
     floor = 1e-4 if epsilon() < 1e-10 else 2e-3
-    limit = (floor + 3 * whitener.roundoff) ** 2 * (1 + rank / 10)
+    limit = (floor if _is_small(model, measure) else floor + 3 * whitener.roundoff) ** 2
+    limit *= 1 + rank / 10
     if measure.kind == "sampled":
         # Over N draws, N times the square is chi-squared.
         spread = 1 if whitener.factor.ndim == 2 else rank
@@ -115,7 +126,7 @@ def _mean_score(
     else:
         limit += (5 * error) ** 2
         other = f"the declared support may not be the model's ({_DISCRETE})"
-        if measure.groups > 1:
+        if normalized and measure.groups > 1:
             some = np.linspace(0, measure.groups - 1, min(measure.groups, 16)).astype(int)
             means = group_means(model, measure, jnp.asarray(some))[1]
             square = jnp.maximum(square, _whitened_square(means, whitener.factor).mean())
@@ -167,7 +178,7 @@ def _shift(model: Model, measure: Measure, whitener: Whitener) -> tuple[_Shift, 
 
     each = measure.length // measure.groups if measure.kind == "exact" else 1
     length = min(measure.length, max(_MOST_ROWS // each, 1) * each)
-    sums = sum_tiles(term, jnp.zeros(7), length, rows_per_tile(model.size))
+    sums = sum_tiles(term, jnp.zeros(7), length, tile_rows(model.size))
     return _Shift(*(sums[1:] / sums[0])), length
 
 
@@ -211,7 +222,8 @@ def _no_missed_mode(model: Model, measure: Measure, rule: Rule) -> Verdict:
     return Verdict(
         ~(idle.any() & (rule.log_mass < -1e-3)),
         "The mass found is {:.3g}, and entry {} of theta has no information there, so a mode "
-        "was probably missed. Work in logs (logsumexp), as a density underflows, or use km.Sampled.",
+        "was probably missed. Work in logs (logsumexp), as a density underflows, or use "
+        "km.Sampled.",
         (jnp.exp(rule.log_mass), idle.argmax()),
     )
 
@@ -247,8 +259,18 @@ def examine(
         mean_score = jnp.sqrt(_whitened_square(whitener.mean, whitener.factor))
         return Findings(None, mean_score, error, tuple(verdicts))
 
-    mean_score, verdict = _mean_score(model, measure, whitener, error)
+    if _is_small(model, measure):
+        verdicts.append(
+            Verdict(
+                whitener.roundoff < 3e-3,
+                "Some parameters are so nearly redundant that round-off is {:.2g} of the score "
+                f"that tells them apart. Centre the covariates or reparameterise.{_or_precision()}",
+                (whitener.roundoff,),
+            )
+        )
+    mean_score, verdict = _mean_score(model, measure, whitener, error, normalized)
     verdicts.append(verdict)
+    is_well_sampled = measure.length >= 100 * model.size and not damped
     if isinstance(support, Continuous):
         shift, length = _shift(model, measure, whitener)
         edge_is_empty = (shift.lost < 0.02 * _STEP * _SMALL) | (shift.lost > 0.5)
@@ -262,12 +284,9 @@ def examine(
         if normalized:
             exempt = ~_is_cut_off(model, measure, support)
             verdicts.append(_constant_mass(shift, length, measure, exempt))
-    elif normalized and measure.rule is None:
-        # Few draws for many parameters give a poor information, which damping accepts.
-        if measure.kind == "exact" or measure.length >= 100 * model.size:
-            shift, length = _shift(model, measure, whitener)
-            exempt = jnp.array(measure.kind == "sampled" and damped)
-            verdicts.append(_constant_mass(shift, length, measure, exempt))
+    elif normalized and measure.rule is None and (measure.kind == "exact" or is_well_sampled):
+        shift, length = _shift(model, measure, whitener)
+        verdicts.append(_constant_mass(shift, length, measure, jnp.array(False)))
     if measure.rule is not None and normalized and measure.groups == 1:
         verdicts.append(_no_missed_mode(model, measure, measure.rule))
     return Findings(measure.log_mass, mean_score, error, tuple(verdicts))

@@ -16,6 +16,7 @@ from kmjax.density.model import Model
 from kmjax.numerics.refinement import Rule
 from kmjax.numerics.tiling import count, map_tiles, rows_per_tile, sum_tiles, take
 from kmjax.numerics.transforms import tangent_only
+from kmjax.numerics.whitening import tile_rows
 
 
 class Measure(NamedTuple):
@@ -69,7 +70,7 @@ def exact_measure(model: Model, nodes: Any, log_weights: Array | float = 0.0) ->
     fixed = jax.lax.stop_gradient(logits(nodes))
     possible = fixed != -jnp.inf
     nodes = take(nodes, jnp.where(possible, jnp.arange(len(fixed)), jnp.argmax(fixed)))
-    weights = jax.nn.softmax(jnp.where(possible, fixed + tangent_only(logits(nodes)), -jnp.inf))
+    weights = jax.nn.softmax(jnp.where(possible, logits(nodes), -jnp.inf))
     tile = lambda i: (take(nodes, i), weights[i])
     return Measure(len(weights), tile, "exact", log_mass=jax.nn.logsumexp(fixed))
 
@@ -86,7 +87,7 @@ def group_means(model: Model, measure: Measure, groups: Array) -> tuple[Array, A
                 return weights.sum(), weights @ (model.scores(X)[1] - centre)
 
             like = jnp.zeros(()), centre
-            total, moment = sum_tiles(term, like, each, rows_per_tile(model.size))
+            total, moment = sum_tiles(term, like, each, tile_rows(model.size))
             return centre + moment / total, total
 
         # The second pass makes a constant score cancel exactly, so that it is no feature.

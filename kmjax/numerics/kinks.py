@@ -27,7 +27,8 @@ def kink_flow(
         nodes: the nodes of an adaptive rule, which close in on each jump of the score.
         log_densities: the normalised log-density at the nodes, differentiable in `params`.
     """
-    return jnp.zeros_like(log_densities)
+    # Zeros made from the argument are batched whenever their derivative is, as `vmap` needs.
+    return jnp.where(False, log_densities, 0)
 
 
 @kink_flow.defjvp

@@ -68,7 +68,9 @@ def _end_rule(
     floor = jnp.where(origin == 0, info.tiny / info.eps, nearest)
     depth = float(_LAGUERRE_NODES[-1])
 
-    def fit(offsets: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
+    def fit(_: int, state: Array) -> Array:
+        """From trial offsets: better ones, and the reach, height and slopes that they showed."""
+        offsets = state[:3]
         points = origin + direction * offsets
         log_offsets = jnp.log(jnp.abs(points - origin))
         heights = jax.lax.stop_gradient(jax.vmap(log_f)(points)).astype(origin.dtype) + log_offsets
@@ -76,10 +78,10 @@ def _end_rule(
         deepest = jnp.clip(jnp.sqrt(nearest) * jnp.exp(-depth / slopes[0]), floor, nearest)
         deepest = jnp.where(slopes[0] > 0, deepest, nearest)
         reach = deepest * jnp.maximum(jnp.exp(depth / slopes[0]), 2)
-        return jnp.stack([deepest, 8 * deepest, reach]), (offsets[2], heights[2], slopes)
+        return jnp.stack([deepest, 8 * deepest, reach, offsets[2], heights[2], *slopes])
 
-    fits = jax.lax.scan(fit, jnp.stack([nearest, 8 * nearest, 64 * nearest]), length=2)[1]
-    reach, height, (power, chord) = (fitted[-1] for fitted in fits)
+    trial = nearest * jnp.array([1, 8, 64, 0, 0, 0, 0], origin.dtype)
+    reach, height, power, chord = jax.lax.fori_loop(0, 2, fit, trial)[3:]
     misfit = 5 * depth * jnp.abs(chord / power - 1) / power
     usable = (power > 0) & (misfit < TAIL_SPAN) & (reach < length / 2)
     steps = jnp.asarray(_LAGUERRE_NODES, origin.dtype)

@@ -17,7 +17,8 @@ from jax.flatten_util import ravel_pytree
 
 from kmjax.numerics.panels import Dyadic, Geometric, Panel
 
-_BATCH = 8
+_HALVED = 4
+_BATCH = 2 * _HALVED
 _SEARCH_ROUNDS = 300
 _MAX_ROUNDS = 500
 
@@ -72,11 +73,11 @@ class _Survey(NamedTuple):
 
 
 class _Slot(NamedTuple):
-    """A panel and its survey; `waiting` is 1 until the survey has been made."""
+    """A panel and its survey; `surveyed` is 0 until the survey has been made."""
 
     panel: Panel
     survey: _Survey
-    waiting: Array
+    surveyed: Array
 
 
 class _Totals(NamedTuple):
@@ -86,6 +87,13 @@ class _Totals(NamedTuple):
     errors: Array
     log_mass: Array
     scales: Array
+
+
+class _State(NamedTuple):
+    table: Array
+    queue: tuple[Any, Any]
+    totals: _Totals
+    rounds: Any
 
 
 def negligible(dtype: jnp.dtype) -> float:
@@ -135,26 +143,25 @@ def _survey(
         first_errors=first_errors,
         second_errors=second_errors,
         missed=(grid.missed[..., None] * jnp.split(marginals, 2, axis=2)[1]).sum((0, 1)),
-        log_undefined=jnp.where(defined, -jnp.inf, log_weights + log_f).max(),
+        log_undefined=jax.nn.logsumexp(log_weights + log_f, where=~defined),
         suspect=suspect(panel, log_f).astype(log_f.dtype),
     )
 
 
 def _total(surveys: _Survey) -> _Totals:
     log_peak = jnp.where(surveys.moments[:, 0] > 0, surveys.log_peak, -jnp.inf)
-    top = _finite_or_zero(log_peak.max())
-    log_unit = (log_peak - top)[:, None] / 2 + surveys.log_scale
+    log_unit = log_peak[:, None] / 2 + surveys.log_scale
     log_largest = _finite_or_zero(log_unit.max(0, keepdims=True))
     unit = jnp.exp(log_unit - log_largest)
     sums = (unit**2 * surveys.moments).sum(0, keepdims=True)
     unit = _finite_or_zero(unit / jnp.sqrt(sums))[:, None]
     errors = unit * jnp.maximum(unit * surveys.second_errors, unit[..., :1] * surveys.first_errors)
-    scales = jnp.exp(log_largest[0, 1:]) * jnp.sqrt(sums[0, 1:] / sums[0, 0])
-    return _Totals(unit[:, 0] ** 2, errors, top + jnp.log(sums[0, 0]), scales)
+    scales = jnp.exp(log_largest[0, 1:] - log_largest[0, 0]) * jnp.sqrt(sums[0, 1:] / sums[0, 0])
+    return _Totals(unit[:, 0] ** 2, errors, 2 * log_largest[0, 0] + jnp.log(sums[0, 0]), scales)
 
 
-def _largest(values: Array, count: int) -> Array:
-    return jax.lax.top_k(values.astype(jnp.float32), count)[1]
+def _unstack(stacked: Any) -> Panel:
+    return Panel(*(stacked[:, field] for field in range(len(Panel._fields))))
 
 
 def _may_leak(panels: Panel, share: Array, target: float) -> Array:
@@ -174,14 +181,13 @@ def _may_leak(panels: Panel, share: Array, target: float) -> Array:
 
 def _plan(
     slots: _Slot, totals: _Totals, scheme: Geometric | Dyadic, target: float, rounds: Array
-) -> tuple[Panel, Array]:
-    """The panels to survey next, and their slots; an index past the end means none.
+) -> tuple[Array, Array]:
+    """The panels to survey next, stacked, and their slots; an index past the end means none.
 
     Waiting panels come first. After that the worst are halved, and the new halves take
     slots that are free or negligible.
     """
     size, dim = slots.panel.start.shape
-    waiting = slots.waiting > 0
     divisible = jax.vmap(scheme.divisible)(slots.panel)
     errors = jnp.where(divisible[..., None], totals.errors, 0)
     overall = jnp.linalg.norm(errors, axis=(0, 1), keepdims=True)
@@ -192,34 +198,35 @@ def _plan(
     if dim > 1:
         suspect |= _may_leak(slots.panel, share, target)
     urgency = jnp.where(suspect & divisible & (rounds < _SEARCH_ROUNDS), urgency + 1, urgency)
-    worst = jnp.where(waiting, jnp.inf, urgency.max(1))
-    wanted = worst > 0.2 * jnp.minimum(worst.max(), 1)
-    worth = jnp.where(wanted, jnp.inf, jnp.where(slots.panel.stop[:, 0] == 0, -1, share))
+    is_waiting = (slots.panel.start != slots.panel.stop).all(1) & (slots.surveyed == 0)
+    worst = jnp.where(is_waiting, jnp.inf, urgency.max(1)).astype(jnp.float32)
+    most, chosen = jax.lax.top_k(worst, _BATCH)
+    bar = 0.2 * jnp.minimum(most[0], 1)
+    worth = jnp.where(worst > bar, jnp.inf, jnp.where(slots.surveyed == 0, -1, share))
+    least, spare = jax.lax.top_k(-worth.astype(jnp.float32), _HALVED)
 
-    chosen, spare = _largest(worst, _BATCH), _largest(-worth, _BATCH // 2)
-    parents = chosen[: _BATCH // 2]
-    panels = jax.tree.map(lambda a: a[chosen], slots.panel)
-    along = jnp.arange(dim)[None] == urgency[parents].argmax(1)[:, None]
-    halves = jax.vmap(scheme.split)(jax.tree.map(lambda a: a[: _BATCH // 2], panels), along)
-    fits = wanted[parents] & (worth[spare] < negligible(worth.dtype))
-    return jax.tree.map(
-        functools.partial(jnp.where, waiting[chosen[0]]),
-        (panels, jnp.where(waiting[chosen], chosen, size)),
-        (
-            jax.tree.map(lambda *a: jnp.concatenate(a), *halves),
-            jnp.where(jnp.tile(fits, 2), jnp.concatenate([parents, spare]), size),
-        ),
+    panels = jnp.stack(slots.panel, 1)[chosen]
+    along = jnp.arange(dim)[None] == urgency[chosen[:_HALVED]].argmax(1)[:, None]
+    halves = jax.vmap(scheme.split)(_unstack(panels[:_HALVED]), along)
+    halves = jnp.concatenate([jnp.stack(half, 1) for half in halves])
+    fits = (most[:_HALVED] > bar) & (-least < negligible(share.dtype))
+    homes = jnp.where(jnp.tile(fits, 2), jnp.concatenate([chosen[:_HALVED], spare]), size)
+    waits = jnp.isinf(most)
+    return (
+        jnp.where(waits[0], panels, halves),
+        jnp.where(waits[0], jnp.where(waits, chosen, size), homes),
     )
 
 
-def _collect(surveys: _Survey, totals: _Totals) -> Rule:
+def _collect(slots: _Slot, totals: _Totals) -> Rule:
+    surveys = slots.survey
     importance = (totals.share.max(1, keepdims=True) * surveys.importance).ravel()
     nodes = surveys.nodes.reshape(len(importance), -1)
     used = importance > negligible(importance.dtype)
     truncation = (totals.share * surveys.missed).sum(0)
     # The errors of separate panels are mostly round-off, and add as independent errors do.
     errors = jnp.linalg.norm(totals.errors, axis=(0, 1)) + truncation
-    undefined = surveys.log_undefined.max()
+    undefined = jax.nn.logsumexp(surveys.log_undefined, where=slots.surveyed > 0)
     return Rule(
         nodes=jnp.where(used[:, None], nodes, nodes[importance.argmax()][None]),
         log_weights=jnp.where(used, surveys.log_weights.ravel(), -jnp.inf),
@@ -252,36 +259,32 @@ def refine(
         target: The relative error at which to stop.
     """
     survey = jax.jit(jax.vmap(functools.partial(_survey, evaluate, scheme, suspect)))
-    size = max(size, len(panels.start))
-    panels = jax.lax.stop_gradient(panels)
-    panels = jax.tree.map(lambda a: jnp.pad(a, [(0, size - len(a)), (0, 0)]), panels)
-    dtype = panels.start.dtype
+    first = jax.lax.stop_gradient(jnp.stack(panels, 1))
+    size, dtype = max(size, len(first)), first.dtype
+    idle = np.zeros((_BATCH, *first.shape[1:]), dtype), np.full(_BATCH, size, np.int32)
+    shapes = _Slot(_unstack(idle[0]), survey.eval_shape(_unstack(idle[0])), idle[0][:, 0, 0])
+    blank = jax.tree.map(lambda a: np.zeros(a.shape[1:], dtype), shapes)
 
-    def blank(count: int, tree: Any) -> Any:
-        return jax.tree.map(lambda a: np.zeros((count, *a.shape[1:]), a.dtype), tree)
-
-    surveys = blank(size, survey.eval_shape(blank(_BATCH, panels)))
-    surveys = surveys._replace(log_undefined=np.full(size, -np.inf, dtype))
-    slots = _Slot(panels, surveys, (panels.start != panels.stop).all(1).astype(dtype))
     # One table in place of many arrays compiles to far fewer kernels.
-    pack = jax.vmap(lambda slot: ravel_pytree(slot)[0])
-    unpack = jax.vmap(ravel_pytree(jax.tree.map(lambda a: np.zeros(a.shape[1:], dtype), slots))[1])
+    row, unravel = ravel_pytree(blank)
+    pack, unpack = jax.vmap(lambda slot: ravel_pytree(slot)[0]), jax.vmap(unravel)
+    first = first.reshape(len(first), -1)
+    table = jnp.pad(first, [(0, size - len(first)), (0, len(row) - first.shape[1])])
 
-    def advance(state: tuple[Array, Any, _Totals, Array]) -> tuple[Array, Any, _Totals, Array]:
-        table, (panels, where), _, rounds = state
-        found = _Slot(panels, survey(panels), jnp.zeros(_BATCH, dtype))
-        table = table.at[where].set(pack(found), mode="drop")
+    def advance(state: _State) -> _State:
+        panels, homes = _unstack(state.queue[0]), state.queue[1]
+        found = _Slot(panels, survey(panels), jnp.ones(_BATCH, dtype))
+        table = state.table.at[homes].set(pack(found), mode="drop")
         slots = unpack(table)
         totals = _total(slots.survey)
-        return table, _plan(slots, totals, scheme, target, rounds), totals, rounds + 1
+        return _State(
+            table, _plan(slots, totals, scheme, target, state.rounds), totals, state.rounds + 1
+        )
 
-    def is_busy(state: tuple[Array, Any, _Totals, Array]) -> Array:
-        _, (_, where), _, rounds = state
-        return ((where < size).any() | (rounds == 0)) & (rounds < _MAX_ROUNDS)
+    def is_busy(state: _State) -> Array:
+        return ((state.queue[1] < size).any() | (state.rounds == 0)) & (state.rounds < _MAX_ROUNDS)
 
-    idle = (blank(_BATCH, panels), np.full(_BATCH, size, np.int32))
-    totals = _Totals(
-        surveys.moments, surveys.second_errors, jnp.zeros((), dtype), surveys.moments[0, 1:]
-    )
-    table, _, totals, _ = jax.lax.while_loop(is_busy, advance, (pack(slots), idle, totals, 0))
-    return _collect(unpack(table).survey, totals)
+    totals = jax.eval_shape(lambda table: _total(unpack(table).survey), table)
+    totals = jax.tree.map(lambda a: np.zeros(a.shape, dtype), totals)
+    state = jax.lax.while_loop(is_busy, advance, _State(table, idle, totals, 0))
+    return _collect(unpack(state.table), state.totals)

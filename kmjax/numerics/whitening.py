@@ -20,6 +20,11 @@ _NOISE = 0.05  # a direction with a larger share of round-off holds no informati
 _QR_WORK = 2**28  # up to this length x size^2, QR is quick enough to be the only route
 
 
+def tile_rows(size: int) -> int:
+    """The rows in a tile of scores. All nodes of a small model fit one, which compiles faster."""
+    return max(rows_per_tile(size), 2**15 // size)
+
+
 class Rows(NamedTuple):
     """The weighted scores behind `I = sum(weight * outer(score, score))`, made tile by tile.
 
@@ -39,7 +44,7 @@ class Rows(NamedTuple):
     def sum(self, fn: Callable[[Array, Array], Array], shape: tuple[int, ...]) -> Array:
         """The sum over tiles of `fn(scores, weights)`, differentiable in bounded memory."""
         term = lambda indices, real: fn(*self.weighted(indices, real))
-        return sum_tiles(term, jnp.zeros(shape), self.length, rows_per_tile(self.size))
+        return sum_tiles(term, jnp.zeros(shape), self.length, tile_rows(self.size))
 
 
 class Whitener(NamedTuple):
@@ -70,7 +75,7 @@ def whiten_rows(rows: Rows, damping: Array | float) -> Whitener:
 
     def by_qr() -> tuple[_Spectrum, Array, Array]:
         stack = lambda R, S: jnp.linalg.qr(jnp.concatenate([R, S]), mode="r")
-        R, mean, bad_row = _scan(frozen, stack, jnp.sqrt(ridge), max(rows_per_tile(size), size))
+        R, mean, bad_row = _scan(frozen, stack, jnp.sqrt(ridge), max(tile_rows(size), size))
         scales = _signal(_norms(R), noise)
         _, values, vectors = jnp.linalg.svd(R * _inverse(scales))
         return _Spectrum(scales, values, vectors.T), mean, bad_row
