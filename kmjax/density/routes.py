@@ -2,6 +2,7 @@
 
 from kmjax.core.kernel import Kernel
 from kmjax.density.conditional import Conditional
+from kmjax.density.diagonal import diagonal
 from kmjax.density.model import Model
 from kmjax.density.sources import Identity, Known, Source
 from kmjax.density.structured import Structured
@@ -21,7 +22,10 @@ def choose_route(model: Model, source: Source, options: Options) -> Kernel:
     if model.size <= _SMALL:
         return whitened(model, source, options)
     one_centre = options.normalized or not isinstance(source, Conditional)
-    if not (options.diagonal or isinstance(source, Identity | Known)):
+    given = isinstance(source, Identity | Known)
+    if not given and options.diagonal and options.normalized:
+        return diagonal(model, source, options.damping)
+    if not given and not options.diagonal:
         if options.damping is not None and one_centre:
             measure = source.measure(model)
             if (length := measure.length) < model.size:

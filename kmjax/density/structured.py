@@ -15,6 +15,7 @@ from kmjax.numerics.distances import Coordinates, squared_distances
 from kmjax.numerics.outer_products import Outer, find_outer_products
 from kmjax.numerics.tiling import count, map_tiles, rows_per_tile
 
+Split = tuple[Array, list[Array], dict[int, Outer]]
 _HELD = 2**25  # the most scores that are held in full at one time
 
 
@@ -30,6 +31,18 @@ class Scores(NamedTuple):
 def rows_held(width: int) -> int:
     """How many rows of `width` scores to hold at a time, where more rows save repeated work."""
     return max(_HELD // max(width, 1), 4)
+
+
+def split_scores(model: Model, X: Any) -> Split:
+    """The log-densities of a plain batch, each leaf's flat scores, and the factors of some."""
+
+    def one(x: Any) -> Split:
+        fn = jax.value_and_grad(lambda parameters: model.log_prob(x, parameters))
+        (value, tree), (_, *outers) = find_outer_products(lambda: fn(model.parameters))
+        found = {i: outer for i, outer in enumerate(outers) if outer}
+        return value, [leaf.ravel() for leaf in jax.tree.leaves(tree)], found
+
+    return jax.vmap(one)(X)
 
 
 class Structured(Kernel):
@@ -91,16 +104,9 @@ class Structured(Kernel):
         tile = lambda A: linear(self._rest(A)) + 0 * A.squares[:, None]
         return map_tiles(tile, _keep(A, ()), rows_per_tile(self.model.size))
 
-    def _split(self, X: Any) -> tuple[Array, list[Array], dict[int, Outer]]:
-        """The log-densities, each leaf's flat scores, and the factors of those that have them."""
-
-        def one(x: Any) -> tuple[Array, list[Array], dict[int, Outer]]:
-            fn = jax.value_and_grad(lambda parameters: self.model.log_prob(x, parameters))
-            (value, tree), (_, *outers) = find_outer_products(lambda: fn(self.model.parameters))
-            found = {i: outer for i, outer in enumerate(outers) if outer and self.centre is None}
-            return value, [leaf.ravel() for leaf in jax.tree.leaves(tree)], found
-
-        return jax.vmap(one)(X)
+    def _split(self, X: Any) -> Split:
+        log_probs, leaves, outers = split_scores(self.model, X)
+        return log_probs, leaves, outers if self.centre is None else {}
 
     @property
     def _sizes(self) -> list[int]:

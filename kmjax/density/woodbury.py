@@ -66,7 +66,9 @@ class Woodbury(Kernel):
         roundoff = 4 * epsilon() * (A.squares + weights**2 @ reference.squares) / self.damping
         size = self.diagonal(embedded)
         lost = roundoff > (1e-3 if epsilon() > 1e-10 else 1e-6) * size
-        message = "K(x, x) is {1:.3g} at row {0}, with a round-off of about {2:.2g}. " + _too_small()
+        message = (
+            "K(x, x) is {1:.3g} at row {0}, with a round-off of about {2:.2g}. " + _too_small()
+        )
         require_rows(~lost, message, size, roundoff)
         factor = jnp.where(lost, jnp.nan, 1)
         return Explained(A._replace(squares=A.squares * factor), embedded.u)
@@ -91,7 +93,9 @@ class Woodbury(Kernel):
         weights = solve_triangular(shifted, A.u.T, lower=True, trans="T").T * self.roots
 
         def term(indices: Array, real: Array) -> Array:
-            return (weights[:, indices] * real) @ self.raw.features(take(reference, indices), linear)
+            return (weights[:, indices] * real) @ self.raw.features(
+                take(reference, indices), linear
+            )
 
         F = self.raw.features(A.scores, linear)
         return (F - sum_tiles(term, F, len(self.roots), rows_held(F.shape[1]))) / root

@@ -212,7 +212,9 @@ def _fisher_vectors(theta: Theta, bags: _Pieces, improved: bool) -> Array:
         "The log-density of bag {} is {}: a descriptor or theta holds NaN or an infinity.",
         log_probs,
     )
-    whitened = jax.tree.map(lambda S, diagonal: S * safe_rsqrt(diagonal), scores, information(theta))
+    whitened = jax.tree.map(
+        lambda S, diagonal: S * safe_rsqrt(diagonal), scores, information(theta)
+    )
     V = jnp.hstack([jax.lax.collapse(whitened[name], 1) for name in _NAMES])
     if improved:
         V = jnp.sign(V) * safe_sqrt(jnp.abs(V)) * safe_rsqrt(jnp.abs(V).sum(axis=1, keepdims=True))
@@ -230,7 +232,9 @@ def fit(
     try:
         X = np.asarray(X, float)
     except ValueError as error:
-        raise ValueError("fit takes one descriptor per row. Join bags by np.concatenate.") from error
+        raise ValueError(
+            "fit takes one descriptor per row. Join bags by np.concatenate."
+        ) from error
     X = X.reshape(-1, X.shape[-1] if X.ndim > 1 else 1)
     labels, means, scales = cluster(key, X, num_components)
     origin = means.mean(axis=0)

@@ -53,6 +53,13 @@ class Outer(eqx.Module):
             weights = weights.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
         return jnp.sum(left @ weights.reshape(self.layout[:2]) * right, axis=1)
 
+    def moment(self, weights: Array, power: int) -> Array:
+        """The weighted sum over the points of a power of each entry."""
+        total = (weights[:, None] * self.left**power).T @ self.right**power
+        for shape, axes in self.transposes:
+            total = total.reshape(shape).transpose(axes)
+        return total.ravel()
+
     def gaps(self, other: "Outer") -> Array:
         """The matrix of squared distances, from lengths and angles so that it does not cancel."""
         (a, b, left), (c, d, right) = _polar(self.left, other.left), _polar(self.right, other.right)
@@ -92,6 +99,8 @@ def _evaluate(traced: Any, arguments: Sequence[_Value]) -> list[_Value]:
         primitive, operands = equation.primitive, list(map(read, equation.invars))
         if body := equation.params.get(_CALLS.get(primitive.name)):
             results = _evaluate(body, operands)
+        elif primitive.name == "conv_general_dilated":
+            results = [_Value(_convolve(equation, *(operand.array for operand in operands)))]
         else:
             with equation.ctx.manager:
                 options = primitive.get_bind_params(equation.params)
@@ -102,6 +111,17 @@ def _evaluate(traced: Any, arguments: Sequence[_Value]) -> list[_Value]:
                 results = [_Value(result, _outer(equation, operands))]
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _convolve(equation: JaxprEqn, image: Array, weights: Array) -> Array:
+    """A convolution with its channels moved last: in a loop, XLA runs no other quickly on a CPU."""
+    (n, c, *pixels), (o, i, *window), (m, d, *places) = equation.params["dimension_numbers"]
+    last = len(pixels) + 1
+    layout = (0, last, *range(1, last))
+    numbers = jax.lax.ConvDimensionNumbers(layout, (last, last - 1, *range(last - 1)), layout)
+    operands = jnp.transpose(image, (n, *pixels, c)), jnp.transpose(weights, (*window, i, o))
+    result = equation.primitive.bind(*operands, **{**equation.params, "dimension_numbers": numbers})
+    return jnp.transpose(result, np.argsort([m, *places, d]))
 
 
 def _outer(equation: JaxprEqn, operands: list[_Value]) -> Outer | None:

@@ -89,6 +89,20 @@ def test_a_diagonal_information():
     assert_stages(km.Fisher(classifier, MLP, km.Empirical(Z), structure="diagonal"), F @ F.T)
 
 
+def test_a_diagonal_information_ignores_round_off_and_checks_its_points():
+    def log_density(theta, point):
+        shifted = logits(theta, point[0]) + theta["shift"]
+        return shifted[point[1]] - jax.nn.logsumexp(shifted)
+
+    S, R = scores(MLP, X, Z)
+    kernel = lambda Z: km.Fisher(
+        log_density, {**MLP, "shift": 0.3}, km.Empirical(Z), structure="diagonal"
+    )
+    assert_close(km.diag(kernel(Z), X), S**2 @ (1 / np.mean(R**2, axis=0)))
+    with pytest.raises(ValueError, match="row 5"):
+        km.diag(kernel((np.where(np.arange(40)[:, None] == 5, np.nan, Z[0]), Z[1])), X)
+
+
 def test_woodbury_is_the_dense_definition(precision):
     *S, R = scores(MLP, X, Y, Z)
     K = damped(np.vstack(S), np.vstack(S), R / 40**0.5, 0.01)

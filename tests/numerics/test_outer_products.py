@@ -35,9 +35,11 @@ def test_the_factors_stand_for_the_gradient(name):
     @jax.jit
     def both():
         S, (outer,) = gradients(FACTORED[name])
-        return S.reshape(3, 36), outer.products(outer), outer.squares(jnp.asarray(weights))
+        sums = outer.squares(jnp.asarray(weights)), outer.moment(weights[:3], 2)
+        return S.reshape(3, 36), outer.products(outer), *sums
 
-    S, products, squares = map(np.asarray, both())
+    S, products, squares, moment = map(np.asarray, both())
+    np.testing.assert_allclose(moment, weights[:3] @ S**2, atol=1e-12)
     np.testing.assert_allclose(products, S @ S.T, atol=1e-12)
     np.testing.assert_allclose(squares, S**2 @ weights, atol=1e-12)
 
@@ -45,3 +47,15 @@ def test_the_factors_stand_for_the_gradient(name):
 @pytest.mark.parametrize("name", GENERAL)
 def test_any_other_use_of_a_weight_is_not_factored(name):
     assert jax.eval_shape(lambda: gradients(GENERAL[name]))[1] == [None]
+
+
+def test_convolutions_keep_their_values():
+    weights, image = RNG.normal(size=(6, 2, 3, 2)), RNG.normal(size=(1, 4, 7, 5))
+    options = {"rhs_dilation": (1, 2), "feature_group_count": 2}
+    convolve = lambda w, x: jax.lax.conv_general_dilated(x, w, (2, 1), "SAME", **options)
+    gradient = lambda: jax.grad(lambda *args: jnp.sin(convolve(*args)).sum(), (0, 1))(
+        weights, image
+    )
+    found, expected = jax.jit(lambda: (find_outer_products(gradient)[0], gradient()))()
+    for pair in zip(found, expected, strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-12)
