@@ -44,7 +44,7 @@ def constrained(
     def init(params: Any) -> ConstrainedState:
         arrays = _arrays(params)
         free = eqx.filter_jit(to_free)(arrays)
-        return ConstrainedState(free, _trained(arrays), inner.init(free))
+        return ConstrainedState(free, _trained(arrays), _forget(inner.init(free), arrays))
 
     def update(
         grads: Any, state: ConstrainedState, params: Any = None, **extra: Any
@@ -57,8 +57,9 @@ def constrained(
             extra["grad"] = _pull_back(arrays, free, extra["grad"])
         if value_fn := extra.get("value_fn"):
             extra["value_fn"] = _of_free(value_fn, arrays, params)
-        steps, moved = inner.update(_pull_back(arrays, free, grads), state.inner, free, **extra)
-        return _advance(arrays, free, steps, state.inner, moved)
+        gradient = _pull_back(arrays, free, grads)
+        steps, moved = inner.update(gradient, _forget(state.inner, free), free, **extra)
+        return _advance(arrays, free, steps, state.inner, _forget(moved, arrays))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -70,6 +71,22 @@ def _arrays(params: Any) -> Any:
 
 def _trained(arrays: Any) -> Any:
     return map_trained(lambda leaf: jnp.array(leaf.value, leaf.value.dtype), nothing, arrays)
+
+
+def _forget(state: optax.OptState, like: Any) -> optax.OptState:
+    """`state` without a line search's cached gradient, which is not in natural units.
+
+    `optax.value_and_grad_from_state` then computes its own, which must be shaped `like` the cache.
+    """
+    searches = optax.ScaleByZoomLinesearchState | optax.ScaleByBacktrackingLinesearchState
+    is_search = lambda x: isinstance(x, searches)
+
+    def forget(x: Any) -> Any:
+        if not is_search(x) or x.grad is None:
+            return x
+        return x._replace(value=jnp.full_like(x.value, jnp.inf), grad=optax.tree.zeros_like(like))
+
+    return jax.tree.map(forget, state, is_leaf=is_search)
 
 
 def _of_free(value_fn: Any, arrays: Any, params: Any) -> Any:

@@ -118,7 +118,7 @@ def _at_least(least: int, name: str, value: Any) -> int:
 def _as_given(given: Any, value: Any) -> Any:
     """`value` as nested lists if it was given so."""
     was_list = isinstance(given, list) and not isinstance(value, list)
-    return jax.tree.structure(given).unflatten(value.ravel()) if was_list else value
+    return jax.tree.unflatten(jax.tree.structure(given), value.ravel()) if was_list else value
 
 
 @operation

@@ -26,7 +26,7 @@ MARGIN = 1e-2
 
 def map_trained(fn: Callable[..., Any], otherwise: Callable[..., Any], *trees: Any) -> Any:
     """Map `fn` over the trained leaves of the first tree, as `Leaf`s, and `otherwise` elsewhere."""
-    structure = jax.tree.structure(trees[0])
+    structure: Any = jax.tree.structure(trees[0])
     rows = zip(leaves(trees[0]), *map(structure.flatten_up_to, trees[1:]), strict=True)
     return structure.unflatten(
         fn(leaf, *rest) if leaf.trained else otherwise(leaf.value, *rest) for leaf, *rest in rows
@@ -100,7 +100,7 @@ def natural_leaf(leaf: Leaf, u: Array) -> Array:
     below, above = np.isfinite(lower), np.isfinite(upper)
     low, high = np.where(below, lower, 0), np.where(above, upper, 0)
     if below.all() and not above.any():
-        return low + jnp.exp(v)
+        return jnp.exp(v) + low
     gap = lambda v: jnp.where(below & above, (high - low) * jax.nn.sigmoid(v), jnp.exp(v))
     from_below = below & (~above | (v < 0))
     v = jnp.where(below | above, v, 0)

@@ -54,23 +54,6 @@ def as_noise(noise: Any) -> tuple[Array, int]:
     noise = unwrap(noise)
     with jax.ensure_compile_time_eval():
         noise = floats(noise)
+        noise = noise[:, 0] if noise.shape[1:] == (1,) else noise
     known = concrete(noise) if noise.ndim else None
     return noise, 0 if known is None else int(np.sum(known == 0))
-
-
-def variances(noise: Array, n: int) -> Array:
-    """The noise variance of each of `n` points, checked."""
-    if noise.shape not in ((), (n,), (n, 1)):
-        raise ValueError(
-            f"noise has shape {noise.shape}, and there are {n} points. Give one variance, or one "
-            "per point."
-        )
-    noise = jnp.broadcast_to(noise.ravel(), n)
-    valid = jnp.isfinite(noise) & (noise >= 0)
-    require(
-        valid,
-        "noise is a variance and must be finite and non-negative, got {}. To learn it, mark it "
-        "with km.Positive.",
-        noise[jnp.argmin(valid)],
-    )
-    return noise

@@ -15,13 +15,13 @@ from jax.scipy.linalg import solve_triangular
 from kmjax.core.batches import USE_X64
 from kmjax.core.holding import hold, release
 from kmjax.core.kernel import Kernel
-from kmjax.learn.observations import variances
 from kmjax.numerics import cholesky
 from kmjax.numerics.checks import require
 from kmjax.numerics.devices import require_memory
 from kmjax.numerics.monomials import TooManyFeatures
 from kmjax.numerics.tiling import count, fold_tiles, map_tiles, rows_per_tile, sum_tiles, take
 from kmjax.numerics.transforms import epsilon, float_type, tangent_only
+from kmjax.ops.solving import noise_vector
 
 # The share of a result that round-off may reach, by the estimates below.
 TOLERANCE = 4e-3
@@ -64,7 +64,7 @@ class System:
 def feature_count(k: Kernel, A: Any) -> float:
     """How many features a prepared kernel has, maybe infinitely many, without building any."""
     try:
-        return jax.eval_shape(k.features, A).shape[1] if k.finite else np.inf
+        return jax.eval_shape(lambda: k.features(A)).shape[1] if k.finite else np.inf
     except TooManyFeatures:
         return np.inf
 
@@ -97,7 +97,7 @@ def build_system(
     k: Kernel, X: Any, y: Array, noise: Array, noiseless: int, tolerance: float = TOLERANCE
 ) -> System:
     """The cheapest system for a prepared kernel. `noiseless` points are known to have no noise."""
-    A, noise = embed_finite(k, X), variances(noise, len(y))
+    A, noise = embed_finite(k, X), noise_vector(noise, len(y))
     m = feature_count(k, A)
     if m < len(y) and not 0 < noiseless <= m:
         return Features(k, A, y, noise, tolerance)
@@ -189,7 +189,7 @@ class Features(System):
         basis = solve_triangular(R[:m, :m], jnp.eye(m))
         guess = solve_triangular(R[:m, :m], R[:m, m:])
 
-        def moments(indices: Array, real: Array) -> tuple[Array, ...]:
+        def moments(indices: Array, real: Array) -> tuple[Array, Array, Array]:
             F, b = scaled(self.data, indices, real)
             white, residual = F @ basis, b - F @ guess
             return white.T @ white, white.T @ residual, jnp.sum(residual**2)

@@ -61,7 +61,7 @@ def _trace_formula(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> t
 
 @jax.custom_jvp
 def quadratic(A: Array, b: Array, solution: Array) -> Array:
-    """`b' A^-1 b` summed over columns, given `solve`'s result. The gradient needs no more solves."""
+    """`b' A^-1 b` summed over columns, given `solve`'s result. Its gradient needs no solve."""
     return jnp.sum(b * solution)
 
 

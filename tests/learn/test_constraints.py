@@ -80,7 +80,7 @@ def test_lbfgs_gets_its_extra_arguments():
 
     @jax.jit
     def step(params, state):
-        value, grad = jax.value_and_grad(loss)(params, 3.0)
+        value, grad = optax.value_and_grad_from_state(loss)(params, 3.0, state=state)
         extra = {"value": value, "grad": grad, "value_fn": loss, "target": 3.0}
         updates, state = optimizer.update(grad, state, params, **extra)
         return optax.apply_updates(params, updates), state

@@ -71,7 +71,7 @@ def test_a_fisher_kernels_theta_learns_from_labels():
         return jax.nn.logsumexp(norm.logpdf(x, theta["means"], theta["scale"]))
 
     theta = {"means": np.array([2.0, 3.0, 6.5]), "scale": km.Positive(1.5)}
-    k = km.Fisher(log_density, theta, km.Empirical(X[:, 2]))
+    k = km.Fisher(log_density, theta, km.Empirical(X[:, 2]), structure="diagonal")
     loss = lambda k: km.leave_one_out(k, X[:, 2], np.eye(3)[species] - 1 / 3, noise=1.0)
     u, constrain = km.unconstrain(k)
     f = jax.jit(jax.value_and_grad(lambda u: loss(constrain(u))))
