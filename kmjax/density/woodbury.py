@@ -160,6 +160,10 @@ def _require_zero_mean(
     limit = 1e-4 * chance + 16 * epsilon() * (roots**2 @ jnp.diag(gram)) / damping
     if measure.kind == "sampled":
         limit += chance + 10 * jnp.sqrt(chance / length) + 25 / length
+        # Whitening magnifies the bias left by rare outcomes that were not drawn, as a confident
+        # classifier has many. So the raw mean must be far from 0 as well.
+        is_chance = roots @ gram @ roots <= 36 * roots**2 @ jnp.diag(gram)
+        limit = jnp.where(is_chance, jnp.inf, limit)
     require(
         squares[0] <= limit,
         "The mean score is {:.3g} standard deviations from 0, so this is not the information of a "

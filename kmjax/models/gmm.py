@@ -267,7 +267,7 @@ def _em_step(theta: Theta, bags: _Pieces, floor: Array) -> tuple[Array, Theta]:
 
 
 def from_sklearn(mixture: Any) -> Theta:
-    """The theta of a fitted scikit-learn `GaussianMixture` with diagonal or spherical covariances."""
+    """The theta of a fitted scikit-learn `GaussianMixture`, diagonal or spherical."""
     if not hasattr(mixture, "covariances_"):
         raise ValueError(f"Expected a fitted GaussianMixture, got {mixture!r:.60}. Call its fit.")
     if mixture.covariance_type not in ("diag", "spherical"):

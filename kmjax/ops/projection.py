@@ -66,10 +66,10 @@ def _features(k: Kernel, X: Any) -> Array:
 
 
 def project(k: Kernel, key: Array, num_features: int) -> Kernel:
-    """An unbiased estimate of a finite-feature kernel by `num_features` random sums of its features.
+    """An unbiased estimate of a finite-feature kernel by random sums of its features.
 
     The standard deviation of an entry is at most about `sqrt(2 k(s, s) k(t, t) / num_features)`,
-    and 0 if `k` has no more features than that. The hyperparameters of `k` stay trainable.
+    and 0 if `k` has at most `num_features` features. The hyperparameters of `k` stay trainable.
     """
     if not as_kernel(k).finite:
         raise TypeError(

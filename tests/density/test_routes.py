@@ -131,6 +131,20 @@ def test_woodbury_with_the_true_information_of_a_classifier_and_its_check():
         km.freeze(km.Fisher(unnormalised, MLP, source, damping=0.01))
 
 
+def test_woodbury_accepts_a_confident_classifiers_draws_and_refuses_other_draws():
+    def draw(bias, key, theta, x):
+        return jax.random.categorical(key, logits(theta, x) + bias)
+
+    def diagonal(bias):
+        labels = km.Sampled(functools.partial(draw, np.array(bias)), jax.random.key(0), 25)
+        return km.diag(km.Fisher(classifier, theta, km.Conditional(Z[0], labels), damping=1e-4), X)
+
+    theta = {**MLP, "W2": 20 * MLP["W2"]}
+    assert np.all(diagonal([0.0, 0, 0]) > 0)
+    with pytest.raises(ValueError, match="mean score"):
+        diagonal([100.0, 0, 0])
+
+
 def test_woodbury_centres_a_model_without_its_normaliser():
     energy = lambda theta, point: logits(theta, point[0])[point[1]]
     S, R = scores(MLP, X, Z, log_density=energy)
