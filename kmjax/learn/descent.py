@@ -69,7 +69,8 @@ def _search(
         if np.array_equal(trial.x, start.x) and high < math.inf:
             break
         if not trial.finite:
-            obstacle, high, t = trial.x, t, low + (t - low) / 4
+            obstacle = trial.x if obstacle is None else obstacle
+            high, t = t, low + (t - low) / 4
             if found:
                 break
             continue
@@ -96,7 +97,7 @@ def with_line_search(
     evaluate: Evaluate, propose: Propose, point: Point, tolerance: float, logarithmic: np.ndarray
 ) -> Descent:
     """Quasi-Newton descent, until three steps in a row gain next to nothing."""
-    floor, state = epsilon() ** 2 * abs(point.loss), None
+    floor, lowest, state = epsilon() ** 2 * abs(point.loss), point.loss, None
     idle: list[Stop] = []
     while point.gradient.any():
         fresh = state is None
@@ -112,7 +113,8 @@ def with_line_search(
         if found:
             # By the gradients as well, which resolve far smaller gains than the loss does.
             by_slopes = (point.gradient + found.gradient) @ (point.x - found.x) / 2
-            gain, point = max(point.loss - found.loss, by_slopes), found
+            gain, lowest = max(lowest - found.loss, by_slopes), min(lowest, found.loss)
+            point = found
             yield point
         least = tolerance if verdict.obstacle is None else max(tolerance, 1e-5)
         idle = [*idle, verdict] if gain <= least * max(abs(point.loss), floor) else []

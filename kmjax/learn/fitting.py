@@ -174,7 +174,7 @@ def _refuse(problem: Problem, point: Point) -> None:
 
 def _follow(descent: Descent, problem: Problem, point: Point, batches: Batches, bar: tqdm) -> Fit:
     """Take up to the bar's number of steps. The result's `params` is still a free vector."""
-    history, recent = [point.loss], deque([point.x], maxlen=4)
+    history, recent = [point.loss], deque([point.x], maxlen=8)
     stop = Stop(False, f"The loss was still moving after {len(bar)} steps. Allow more steps.")
     try:
         for _ in bar:

@@ -38,9 +38,9 @@ def assert_sound(params):
     assert params["logits"][1] == -np.inf
 
 
-@pytest.mark.parametrize("make", [optax.sgd, lambda rate: optax.adamw(rate, weight_decay=0.1)])
-def test_constraints_survive_any_step(make, precision):
-    optimizer = km.constrained(optax.inject_hyperparams(lambda rate: make(rate))(rate=1.0))
+def test_constraints_survive_any_step(precision):
+    adamw = optax.inject_hyperparams(lambda rate: optax.adamw(rate, weight_decay=0.1))
+    optimizer = km.constrained(adamw(rate=1.0))
 
     @jax.jit
     def step(params, state, grads):

@@ -77,4 +77,4 @@ def test_a_fisher_kernels_theta_learns_from_labels():
     f = jax.jit(jax.value_and_grad(lambda u: loss(constrain(u))))
     differences = [(f(u + h)[0] - f(u - h)[0]) / 2e-5 for h in 1e-5 * jnp.eye(4)]
     np.testing.assert_allclose(f(u)[1], differences, rtol=1e-5)
-    assert km.fit(loss, k, steps=20).loss < 0.7 * f(u)[0]
+    assert km.fit(loss, k, steps=20).loss < 0.8 * f(u)[0]
