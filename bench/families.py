@@ -1,10 +1,5 @@
-"""The error of `km.information` on standard families, and the time of a first and a later Gram.
+"""The time of a first and a later Fisher Gram, and the error of I on standard families."""
 
-python bench/families.py            the table of docs/accuracy.md
-python bench/families.py --time     the timings, in a fresh process
-"""
-
-import argparse
 import math
 import time
 from collections.abc import Callable
@@ -279,7 +274,6 @@ def print_times() -> None:
             print(f"| {family.name} | {seconds[0]:.1f} s | {1e3 * np.median(seconds[1:]):.1f} ms |")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--time", action="store_true")
-    print_times() if parser.parse_args().time else print_table()
+def main() -> None:
+    print_times()
+    print_table()

@@ -45,8 +45,8 @@ class Conditional(Source):
             `sampler(key, theta, x) -> y`, and is drawn from `num_samples` times per covariate.
     """
 
-    covariates: Any = reference()
     response: Adaptive | Finite | Sampled
+    covariates: Any = reference()
 
     def __init__(self, covariates: Any, response: Adaptive | Finite | Sampled):
         if not isinstance(response, Adaptive | Finite | Sampled):
@@ -123,7 +123,7 @@ def _responses(
     if isinstance(response, Finite):
         values = plain(response.example())
 
-        def summed(x: Any) -> tuple[Any, Array, Array | None]:
+        def summed(x: Any) -> tuple[Any, Array, Any]:
             measure = exact_measure(given(x), values)
             return *measure.tile(jnp.arange(measure.length)), measure.log_mass
 

@@ -203,13 +203,13 @@ def _constant_mass(shift: _Shift, length: int, measure: Measure, exempt: Array) 
     )
 
 
-def _is_cut_off(model: Model, measure: Measure, support: Continuous) -> Array:
+def _is_cut_off(model: Model, measure: Measure, source: Source) -> Array:
     """Whether the mass is not 1 and the density is far from 0 at both ends of an interval."""
-    if not support.scalar or measure.groups > 1:
+    if not (isinstance(source, Continuous) and source.scalar) or measure.log_mass is None:
         return jnp.array(False)
-    lower, upper = support.bounds
+    lower, upper = source.bounds
     ends = model.log_probs(jnp.stack([lower, upper])).min() + jnp.log(upper - lower).sum()
-    unit_mass = jnp.abs(measure.log_mass) < support.tolerance
+    unit_mass = jnp.abs(measure.log_mass) < source.tolerance
     return jnp.isfinite(ends) & (ends - measure.log_mass > -9) & ~unit_mass
 
 
@@ -241,7 +241,8 @@ def examine(
     tile = measure.tile
     measure = measure._replace(tile=lambda indices: jax.lax.stop_gradient(tile(indices)))
     support = source.response if isinstance(source, Conditional) else source
-    error, verdicts = jnp.zeros(()), []
+    error = jnp.zeros(())
+    verdicts: list[Verdict] = []
     if measure.rule is not None and isinstance(support, Adaptive):
         weights = relevance(measure.rule, whitener.factor, whitener.information)
         error, verdicts = converged(measure.rule, support, weights)
@@ -282,7 +283,7 @@ def examine(
             )
         )
         if normalized:
-            exempt = ~_is_cut_off(model, measure, support)
+            exempt = ~_is_cut_off(model, measure, source)
             verdicts.append(_constant_mass(shift, length, measure, exempt))
     elif normalized and measure.rule is None and (measure.kind == "exact" or is_well_sampled):
         shift, length = _shift(model, measure, whitener)

@@ -102,7 +102,7 @@ class Continuous(Adaptive):
 
     lower: Any = reference()
     upper: Any = reference()
-    shape: tuple[int, ...] = eqx.field(static=True)
+    shape: tuple[int, ...] = eqx.field(static=True, default=())
 
     def __init__(self, lower: Any = -math.inf, upper: Any = math.inf):
         low, self.lower = _held_bound(lower, "lower")

@@ -57,7 +57,7 @@ def _climb(height: Callable[[Array], Array], centre: Array, frame: Array) -> Pea
         return line[jax.vmap(height)(line).argmax()], None
 
     def sweep(_: int, peak: Peak) -> Peak:
-        centre, _ = jax.lax.scan(search, peak.centre, peak.frame.T)
+        centre = jax.lax.scan(search, peak.centre, peak.frame.T)[0]
         frame, top = _reframe(height, centre, peak.frame)
         return Peak(centre, frame, top + jnp.log(jnp.diag(frame)).sum())
 

@@ -77,7 +77,7 @@ class _Slot(NamedTuple):
 
     panel: Panel
     survey: _Survey
-    surveyed: Array
+    surveyed: Any
 
 
 class _Totals(NamedTuple):
@@ -207,8 +207,8 @@ def _plan(
 
     panels = jnp.stack(slots.panel, 1)[chosen]
     along = jnp.arange(dim)[None] == urgency[chosen[:_HALVED]].argmax(1)[:, None]
-    halves = jax.vmap(scheme.split)(_unstack(panels[:_HALVED]), along)
-    halves = jnp.concatenate([jnp.stack(half, 1) for half in halves])
+    pair = jax.vmap(scheme.split)(_unstack(panels[:_HALVED]), along)
+    halves = jnp.concatenate([jnp.stack(half, 1) for half in pair])
     fits = (most[:_HALVED] > bar) & (-least < negligible(share.dtype))
     homes = jnp.where(jnp.tile(fits, 2), jnp.concatenate([chosen[:_HALVED], spare]), size)
     waits = jnp.isinf(most)

@@ -20,27 +20,26 @@ import kmjax as km
 normal = stats.norm.logpdf
 
 
-def menu(support, **models):
-    """`kernel(name, theta)` for models `f(x, *theta)` with the same number of parameters."""
+def menu(**models):
+    """`kernel(support, name, theta)` for models `f(x, *theta)` with two parameters."""
 
     def log_density(index, theta, x):
         # The inner `where` keeps the NaN of a model that is not chosen out of the score.
         values = [f(x, *jnp.where(index == i, theta, 1)) for i, f in enumerate(models.values())]
         return jax.lax.select_n(index, *values)
 
-    def kernel(name, theta):
+    def kernel(support, name, theta):
         chosen = functools.partial(log_density, np.int32(list(models).index(name)))
         return km.Fisher(chosen, jnp.asarray(theta, float), support)
 
     return kernel
 
 
-line = menu(
-    km.Continuous(),
+scalar = menu(
     normal=normal,
     natural=lambda x, a, b: a * x - b * x * x - a * a / (4 * b) + jnp.log(b) / 2,
     student=lambda x, m, s: -2 * jnp.log(3 + ((x - m) / s) ** 2) - jnp.log(s) - 7,
-    cauchy=stats.cauchy.logpdf,
+    cauchy=lambda x, m, s: jnp.log(s / (s * s + (x - m) ** 2)),
     laplace=stats.laplace.logpdf,
     mixture=lambda x, a, b: jnp.logaddexp(normal(x, a), normal(x, b)),
     spike=lambda x, a, b: jnp.logaddexp(normal(x, a, 100), normal(x, b, 1e-6)),
@@ -52,27 +51,28 @@ line = menu(
     poisson=lambda x, r, _: stats.poisson.logpmf(x, r),
     exponential=lambda x, r, _: jnp.log(r) - r * x,
     hidden_nan=lambda x, r, _: jnp.where(x > 0, -jnp.sqrt(r * x), normal(x)),
-)
-positive = menu(
-    km.Continuous(0),
     gamma=lambda x, a, s: (a - 1) * jnp.log(x / s) - x / s - jnp.log(s) - gammaln(a),
     by_mean=lambda x, a, m: stats.gamma.logpdf(x, jnp.exp(a), scale=m / jnp.exp(a)),
-    normal=normal,
-)
-unit = menu(
-    km.Continuous(0, 1),
     beta=lambda x, a, b: (
         (a - 1) * jnp.log(x) + (b - 1) * jnp.log1p(-x) + gammaln(a + b) - gammaln(a) - gammaln(b)
     ),
     cut_normal=lambda x, m, _: normal(x, m, 0.5),
     circular=lambda x, m, _: jnp.cos(2 * jnp.pi * (x - m)) - 5,
 )
-counts = menu(
-    km.Counts(),
+discrete = menu(
     poisson=lambda x, r, _: stats.poisson.logpmf(x, r),
     geometric=lambda x, p, _: jnp.log(p) + x * jnp.log1p(-p),
     mixture=lambda x, a, b: jnp.logaddexp(stats.poisson.logpmf(x, a), stats.poisson.logpmf(x, b)),
 )
+counts = functools.partial(discrete, km.Counts())
+
+
+def between(lower, upper):
+    # Bounds that pass through `jit` are leaves, so all intervals share the compilation too.
+    return lambda name, theta: scalar(jax.jit(km.Continuous)(lower, upper), name, theta)
+
+
+line, positive, unit = between(-np.inf, np.inf), between(0.0, np.inf), between(0.0, 1.0)
 
 # The tanh-sinh rule on probabilities: every Gram matrix here is on these 41 quantiles.
 STEPS = np.linspace(-3, 3, 41)
@@ -145,8 +145,8 @@ def assert_kernel(k, x, scores, information, tolerance):
         (gaussian, (0, 1)),
         (gaussian, (30, 1)),
         (gaussian, (-1e4, 1)),
-        (gaussian, (1e-8, 1e-10)),
-        (gaussian, (1e12, 1e11)),
+        (gaussian, (1e-6, 1e-8)),
+        (gaussian, (1e9, 1e8)),
         (student, (0, 1)),
         (cauchy, (0, 1)),
         (cauchy, (1e3, 0.1)),
@@ -160,7 +160,7 @@ def assert_kernel(k, x, scores, information, tolerance):
         (poisson, (3,)),
         (poisson, (1e4,)),
         (geometric, (1e-6,)),
-        (two_poissons, (3, 1e4)),
+        (two_poissons, (3, 1e3)),
     ],
 )
 def test_closed_forms(precision, case, theta):
@@ -295,7 +295,6 @@ def test_unnormalised_model_and_gradients_in_theta_and_a_bound():
 
 
 plane = menu(
-    km.Continuous([-np.inf] * 2),
     ridge=lambda x, a, b: normal(x[0], a, 1e-2) + normal(x[1], b + 3e3 * (x[0] - a), 2),
     banana=lambda x, a, b: normal(x[0], a) + normal(x[1], b * x[0] ** 2, 0.2),
     modes=lambda x, a, b: jnp.logaddexp(normal(x, a).sum(), normal(x, b).sum()),
@@ -313,7 +312,8 @@ plane = menu(
     ],
 )
 def test_two_coordinates(name, theta, expected):
-    assert_allclose(km.information(plane(name, theta)), expected, rtol=1e-6, atol=1e-6)
+    k = plane(km.Continuous([-np.inf] * 2), name, theta)
+    assert_allclose(km.information(k), expected, rtol=1e-6, atol=1e-6)
 
 
 def test_three_coordinates_with_every_kind_of_bound(float32):

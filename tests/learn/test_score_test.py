@@ -12,7 +12,6 @@ from jax.scipy import stats
 from numpy.testing import assert_allclose
 
 import kmjax as km
-from kmjax.learn.score_test import score_test
 
 
 def softmax(logits, x):
@@ -22,7 +21,7 @@ def softmax(logits, x):
 def test_pearsons_statistic():
     observed, ratio = np.array([315, 108, 101, 32]), np.array([9, 3, 3, 1])
     k = km.Fisher(softmax, np.log(ratio), km.Finite(range(4)))
-    result = score_test(km.freeze(k), np.repeat(np.arange(4), observed))
+    result = km.score_test(km.freeze(k), np.repeat(np.arange(4), observed))
     expected = scipy.stats.chisquare(observed, observed.sum() * ratio / 16)
     assert_allclose(result, (expected.statistic, 3, expected.pvalue), rtol=1e-10)
 
@@ -50,13 +49,13 @@ def test_added_covariates_in_a_binary_regression(link, statistic):
     family = sm.families.Binomial(getattr(sm.families.links, link)())
     X, y, theta, expected = nested(sm.datasets.spector, family, ["GPA"], ["TUCE", "PSI"])
     log_density = functools.partial(binary, np.bool(link == "Probit"))
-    result = score_test(
+    result = km.score_test(
         km.Fisher(log_density, theta, km.Conditional(X, km.Finite([0, 1]))), (X, y), 2
     )
     assert_allclose((result.statistic, result.pvalue), expected, rtol=1e-7)
     assert_allclose(result.statistic, statistic, rtol=1e-7)
     if link == "Probit":
-        empirical = score_test(km.Fisher(log_density, theta, km.Empirical((X, y))), (X, y), 2)
+        empirical = km.score_test(km.Fisher(log_density, theta, km.Empirical((X, y))), (X, y), 2)
         assert_allclose(empirical.statistic, 9.311894, rtol=1e-6)
 
 
@@ -64,7 +63,7 @@ def test_poisson_regression_on_unscaled_covariates(precision):
     X, y, theta, expected = nested(
         sm.datasets.cpunish, sm.families.Poisson(), ["INCOME"], ["SOUTH"]
     )
-    result = score_test(km.Fisher(poisson, theta, km.Conditional(X, km.Counts())), (X, y), df=1)
+    result = km.score_test(km.Fisher(poisson, theta, km.Conditional(X, km.Counts())), (X, y), df=1)
     assert_allclose([result.statistic, expected[0]], 43.0410408008, rtol=precision(1e-4, 1e-9))
 
 
@@ -80,4 +79,4 @@ def test_poisson_regression_on_unscaled_covariates(precision):
 def test_a_statistic_that_is_not_chi_squared_is_refused(options, X, df, message):
     k = km.Fisher(lambda mu, x: stats.norm.logpdf(x, mu), 0.0, km.Known(1.0), **options)
     with pytest.raises(ValueError, match=message):
-        score_test(k, X, df)
+        km.score_test(k, X, df)
