@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax.core.batches import as_batch
+from kmjax.core.batches import as_batch, is_field
 from kmjax.core.kernel import Kernel, as_kernel, ready
 from kmjax.core.parameters import Leaf, leaves
-from kmjax.core.points import plain
 from kmjax.numerics.checks import operation
 from kmjax.numerics.tiling import count, take
 from kmjax.numerics.transforms import epsilon, float_type
@@ -63,10 +62,15 @@ def check_kernel(k: Kernel, X: Any, *, gradients: bool = True) -> None:
         F = np.asarray(features(k, X), float)
         agree(F @ F.T, K, scale, "The features differ from the Gram matrix")
 
-    points = _plain(X)
-    if all(map(eqx.is_array, jax.tree.leaves(X, is_leaf=lambda x: isinstance(x, eqx.Module)))):
-        pairs = eqx.filter_jit(lambda k, X: jax.vmap(jax.vmap(k, (None, 0)), (0, None))(X, X))
-        agree(pairs(k, points), K, scale, "k(s, t) under jit and vmap differs from the Gram matrix")
+    if any(map(is_field, jax.tree.leaves(X, is_leaf=is_field))):
+        # The row of a data frame, or of finer numbers than JAX's, exists only as a batch of one.
+        one = lambda x: jax.tree.map(lambda leaf: leaf[None], x)
+        entry: Any = lambda k, s, t: gram(k, one(s), one(t))[0, 0]
+    else:
+        entry = Kernel.__call__
+    pairs = jax.vmap(jax.vmap(entry, (None, None, 0)), (None, 0, None))
+    found = eqx.filter_jit(pairs)(k, X, X)
+    agree(found, K, scale, "k(s, t) under jit and vmap differs from the Gram matrix")
     if gradients:
         _check_gradients(k, X, scale)
 
@@ -75,7 +79,6 @@ def _place(flags: np.ndarray) -> tuple[int, ...]:
     return tuple(np.argwhere(flags)[0].tolist())
 
 
-_plain = operation(plain)
 _is_finite = operation(lambda k: ready(k).finite)
 
 

@@ -38,8 +38,8 @@ class NodeDiagnosis:
 
 
 class _OverPrior(Kernel):
-    log_density: Any = reference()
     prior: Prior
+    log_density: Any = reference()
 
     def __init__(self, log_density: LogDensity, prior: Prior):
         self.log_density = hold_log_density(log_density)
@@ -89,7 +89,7 @@ class LogLikelihood(_OverPrior):
             `"standardized"` to divide by its standard deviation too, which gives 0 if it is flat.
     """
 
-    kind: str = eqx.field(static=True)
+    kind: str = eqx.field(static=True, kw_only=True)
 
     def __init__(
         self,
@@ -157,9 +157,9 @@ class _Profiles(eqx.Module):
         good = (errors <= self.quadrature.tolerance) | exempt
         require_rows(
             good,
-            "The prior's nodes do not resolve the likelihood at row {} (estimated error {:.2g}). It "
-            "is much sharper than the prior, has a jump, lies far out in the prior's tail or is 0 "
-            "throughout, or the integral diverges. Use a prior nearer to the data, or your own "
+            "The prior's nodes do not resolve the likelihood at row {} (estimated error {:.2g}). "
+            "It is much sharper than the prior, has a jump, lies far out in the prior's tail or is "
+            "0 throughout, or the integral diverges. Use a prior nearer to the data, or your own "
             "nodes with km.Nodes(thetas, weights).",
             errors,
         )
@@ -221,7 +221,7 @@ class _Likelihoods(Kernel):
         (a, F), (b, G) = self._scaled(A), self._scaled(B)
         fast = Scaled(F @ G.T, a[:, None] + b)
 
-        def pair(s: Array, t: Array) -> Scaled:
+        def pair(s: Array, t: Array) -> Any:
             return take(self.log_diagonal((s + t)[None] / 2), 0)
 
         # Likelihoods that barely overlap underflow in the matmul, even in these units.

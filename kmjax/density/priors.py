@@ -84,8 +84,8 @@ class Nodes(Prior):
     `weights` are non-negative, equal by default, and divided by their sum.
     """
 
-    thetas: Any = reference()
     weights: Any = eqx.field(metadata={"domain": Domain(lower=0.0, trained="never")})
+    thetas: Any = reference()
 
     def __init__(self, thetas: Any, weights: Any = None):
         # Twice, as `release` takes off one layer, and the nodes of a network go through `vmap`.
@@ -114,9 +114,9 @@ class Density(Prior):
     alone, so a point whose likelihood they do not resolve is an error.
     """
 
+    layout: Any = eqx.field(static=True)
     log_prior: Any = reference()
     support: Any = reference()
-    layout: Any = eqx.field(static=True)
 
     def __init__(self, log_prior: Callable[[Any], Array], support: Any):
         self.log_prior = hold_function(log_prior, "log_prior")
@@ -173,7 +173,7 @@ class Density(Prior):
 
     def _located(self, support: Adaptive) -> Quadrature:
         """Nodes around the prior's mass, which the support's adaptive rule finds."""
-        fixed, tolerance = jax.lax.stop_gradient(self), support.tolerance
+        fixed, tolerance = jax.lax.stop_gradient(self), max(support.tolerance, 1e-5)
         rule = fixed.support.rule(fixed._log_prior, lambda _: jnp.ones(1))
         require(
             rule.error <= tolerance,
@@ -203,9 +203,9 @@ class Density(Prior):
         missed = jnp.abs(jnp.expm1(log_mass - rule.log_mass))
         require(
             missed <= 2 * tolerance + 4 * epsilon() * jnp.abs(log_mass),
-            "The nodes miss {:.2g} of the prior's mass: it has jumps, far modes or very long tails, "
-            "or is too narrow for this precision. Give the true ends of the support, or your own "
-            "nodes with km.Nodes(thetas, weights).",
+            "The nodes miss {:.2g} of the prior's mass: it has jumps, far modes or very long "
+            "tails, or is too narrow for this precision. Give the true ends of the support, or "
+            "your own nodes with km.Nodes(thetas, weights).",
             missed,
         )
         return quadrature

@@ -17,7 +17,7 @@ from kmjax.core.printing import call
 from kmjax.kernels.radial import require_order, require_single
 from kmjax.kernels.weighting import Weighted
 from kmjax.numerics.arithmetic import Gaps, Scaled
-from kmjax.numerics.distances import Coordinates, difference, squared_distances
+from kmjax.numerics.distances import Coordinates, difference, reduce_coordinates, squared_distances
 from kmjax.numerics.special import magnitude, polar
 from kmjax.numerics.tiling import pairwise, take
 from kmjax.numerics.transforms import safe_sqrt
@@ -86,8 +86,10 @@ class _Angular(Kernel):
 
     def _chords(self, A: Array, B: Array) -> tuple[Array, Array]:
         """The squared distances to each direction and to its opposite."""
-        to = lambda B: squared_distances(Coordinates(A), Coordinates(B), jnp.ones(()))
-        return to(B), to(-B)
+        near = squared_distances(Coordinates(A), Coordinates(B), jnp.ones(()))
+        if self.order:  # these are flat at opposite points, where the subtraction cancels
+            return near, 4 - near
+        return near, reduce_coordinates(jnp.square, Coordinates(A), Coordinates(-B))
 
     def block(self, A: Array, B: Array) -> Array:
         return _arc_cosine(self.order, *self._chords(A, B))
@@ -132,9 +134,9 @@ def _arc_cosine(order: int, near: Array, far: Array) -> Array:
 class ChangePoint(Kernel):
     before: Kernel
     after: Kernel
+    column: int | None = eqx.field(static=True)
     location: Array = hyperparameter(REAL)
     width: Array = hyperparameter(POSITIVE)
-    column: int | None = eqx.field(static=True)
 
     def __check_init__(self) -> None:
         require_single(self, "location")
@@ -172,4 +174,4 @@ def change_point(
 
     Points with several coordinates need the `column` that is x.
     """
-    return ChangePoint(as_kernel(before), as_kernel(after), location, width, column)
+    return ChangePoint(as_kernel(before), as_kernel(after), column, location, width)

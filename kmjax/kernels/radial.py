@@ -165,17 +165,9 @@ class Wendland(Stationary):
 
 def _wendland_factor(base: int, order: int) -> list[float]:
     """The coefficients of the polynomial that multiplies `(1 - r)^(base + order)`."""
-    return [
-        [1.0],
-        [1, base + 1],
-        [1, base + 2, (base + 1) * (base + 3) / 3],
-        [
-            1,
-            base + 3,
-            (2 * base**2 + 12 * base + 15) / 5,
-            (base + 1) * (base + 3) * (base + 5) / 15,
-        ],
-    ][order]
+    a, b, c, d = base + 1, base + 2, base + 3, base + 5
+    cubic = [1, c, (2 * c * c - 3) / 5, a * c * d / 15]
+    return ([1.0], [1.0, a], [1, b, a * c / 3], cubic)[order]
 
 
 def _wendland(r2: Array, base: int, order: int) -> Array:

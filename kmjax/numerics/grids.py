@@ -58,12 +58,13 @@ def cover(
     z = jnp.nan_to_num(jnp.subtract(*_log_room(nodes, lower, upper)))
     z = jnp.where(jnp.isfinite(lower) | jnp.isfinite(upper), z, nodes)
     at = lambda level: jax.vmap(quantile, (1, None, None))(z, shares, level)
-    centre, spread = at(0.5), (at(0.95) - at(0.05)) / 3.3
+    centre = at(0.5)
+    spread = jnp.minimum((at(0.95) - at(0.05)) / 3.3, (at(0.75) - at(0.25)) / 1.35)
     units = jnp.clip((z - centre) / spread, -4, 4)
     frame = spread[:, None] * jnp.linalg.cholesky((units.T * shares) @ units)
     stretch = lambda u: centre + _EVEN_SPAN * jnp.sinh(u) @ frame.T
 
-    steps = jnp.linspace(0, 28, 449)
+    steps = jnp.linspace(0, 24, 6145)
     rays = steps[:, None, None, None] * jnp.stack([-jnp.eye(dim), jnp.eye(dim)])
     x, log_volume = place(stretch(rays.reshape(-1, dim)), lower, upper)
     height = (jax.vmap(log_f)(x) + log_volume).reshape(len(steps), 2, dim)

@@ -39,7 +39,7 @@ def _movable(X: Any, shift: Array) -> Any:
 
 def _require_smooth(k: Kernel, A: Any) -> None:
     found = jax.tree.leaves(A, is_leaf=lambda x: isinstance(x, Cusps))
-    cusps = [x.found > 0 for x in found if isinstance(x, Cusps)]
+    cusps: list[Any] = [x.found > 0 for x in found if isinstance(x, Cusps)]
     cusps += [part.has_cusp for part in parts(k) if part.has_cusp is not False]
     require(
         ~jnp.array([jnp.any(cusp) for cusp in cusps], bool),

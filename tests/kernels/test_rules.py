@@ -243,7 +243,7 @@ def test_the_rules_take_fisher_kernels():
         "2 * RBF(lengthscale=[1.5, 2]) * (Linear() + 1) ** 2 + Matern(lengthscale=1, nu=2.5)",
         "Positive(3) * (Delta() + Subset()) * Cosine(frequency=Bounded(0.5, 0, 1))",
         "normalize(exp(polynomial(select(Linear(), ['a', 'b']), [Fixed(1), 0.5])))",
-        "tensor_product(weight(Brownian(), tilt), direct_sum(ArcCosine(order=1), Constant(value=2)))",
+        "tensor_product(weight(Brownian(), tilt), direct_sum(ArcCosine(order=1), Linear()))",
         "warp(change_point(Linear(), Brownian(), 3, 0.5), partial(tilt, [1, 2]))",
     ],
 )
