@@ -108,12 +108,13 @@ def _check_gradients(k: Kernel, X: Any, scale: np.ndarray) -> None:
         slide = lambda x: x + steps[-1] * jnp.sin(jnp.pi * (x % 1)) if x.dtype.kind == "f" else x
         return gram(jax.tree.unflatten(structure, values), jax.tree.map(slide, X))
 
-    start = jnp.zeros(len(paths) + 1)
-    slopes = jax.jit(jax.grad(lambda steps: jnp.sum(moved(steps) * weights)))(start)
+    start = np.zeros(len(paths) + 1)
+    probe = jax.jit(jax.value_and_grad(lambda steps: jnp.sum(moved(steps) * weights)))
+    slopes = np.asarray(probe(start)[1])
     names = [f"{found[i].name} (k{found[i].path})" for i in paths] + ["the points"]
     step = epsilon() ** (1 / 3)
     for name, slope, axis in zip(names, slopes, np.eye(len(start)), strict=True):
-        at = lambda h, axis=axis: np.sum(np.asarray(moved(jnp.asarray(h * axis)), float) * weights)
+        at = lambda h, axis=axis: float(probe(h * axis)[0])
         coarse, fine = ((at(h) - at(-h)) / (2 * h) for h in (step, step / 2))
         allowed = 2 * abs(coarse - fine) + step * abs(fine) + 30 * epsilon() * len(scale) / step
         if not abs(slope - fine) <= allowed:

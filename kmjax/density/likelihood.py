@@ -1,6 +1,7 @@
 """Kernels that compare the likelihood functions of two points over a prior."""
 
 import dataclasses
+import math
 from typing import Any, Literal
 
 import equinox as eqx
@@ -118,10 +119,14 @@ class _Profiles(eqx.Module):
         weights = self.quadrature.weights
         return Scaled(root(weights.mantissa), weights.exponent / 2)
 
-    def logs(self, X: Any, zero_allowed: bool) -> Array:
-        """The (n, nodes) log-likelihoods, `-inf` at a node that is left out, NaN in a bad row."""
+    def logs(self, X: Any, in_logs: bool) -> Array:
+        """The (n, nodes) log-likelihoods, `-inf` at a node that is left out, NaN in a bad row.
+
+        `in_logs` says that the kernel integrates these, and not the likelihoods themselves.
+        """
         thetas = plain(release(self.quadrature.thetas))
-        X = Model(self.log_density, take(thetas, 0)).points(X)
+        X = apply(lambda theta: Model(self.log_density, theta).points(X), take(thetas, 0))
+        log_weights, negligible = self.quadrature.weights.exponent, self.quadrature.negligible()
 
         def one(theta: Any, x: Any) -> Array:
             return apply(lambda theta: Model(self.log_density, theta).log_prob(x), theta)
@@ -129,16 +134,21 @@ class _Profiles(eqx.Module):
         def tile(X: Any) -> Array:
             row = jax.vmap(one, (0, None))
             fixed = jax.lax.stop_gradient(jax.vmap(row, (None, 0))(thetas, X))
-            # Where the log-density is infinite its derivative may be NaN: take one from elsewhere.
+            # Where the log-density is infinite, or at a node too extreme to matter, its derivative
+            # may be NaN. Another node stands in there, and its result is dropped.
             finite = jnp.isfinite(fixed)
-            kept = jnp.where(finite, jnp.arange(count(thetas)), jnp.argmax(finite, 1)[:, None])
+            size = jnp.log1p(jnp.abs(fixed)) if in_logs else fixed
+            share = jnp.where(finite, 2 * size + log_weights, -jnp.inf)
+            matters = share > share.max(axis=1, keepdims=True) + 2 * math.log(epsilon())
+            moves = finite & (matters | (log_weights > 2 * math.log(epsilon())))
+            kept = jnp.where(moves, jnp.arange(count(thetas)), share.argmax(axis=1)[:, None])
             moving = tangent_only(jax.vmap(row)(take(thetas, kept), X))
-            return jnp.where(finite, fixed + moving, fixed)
+            return jnp.where(moves, fixed + moving, fixed)
 
         width = sum(leaf.size for leaf in jax.tree.leaves(thetas))
         logs = map_tiles(tile, X, rows_per_tile(width))
-        logs = jnp.where(self.quadrature.negligible() & ~jnp.isfinite(logs), -jnp.inf, logs)
-        excused = (logs == -jnp.inf) & (zero_allowed | self.quadrature.negligible())
+        logs = jnp.where(negligible & ~jnp.isfinite(logs), -jnp.inf, logs)
+        excused = (logs == -jnp.inf) & (negligible | (not in_logs))
         good = jnp.isfinite(logs) | excused
         missing = sum(jnp.isnan(x).any(axis=range(1, x.ndim)) for x in jax.tree.leaves(X)) > 0
         node = jnp.argmin(good, axis=1)
@@ -180,7 +190,7 @@ class _Likelihoods(Kernel):
         return _Likelihoods(self.profiles, True)
 
     def embed(self, X: Any) -> Array:
-        A = self.profiles.logs(X, zero_allowed=True) + self.profiles.roots.exponent
+        A = self.profiles.logs(X, in_logs=False) + self.profiles.roots.exponent
         A *= self.profiles.resolved(self.shares(A), jnp.isnan(A).any(axis=1))
         if not self.unit:
             return A
@@ -234,7 +244,7 @@ class _LogLikelihoods(FeatureKernel):
     kind: str = eqx.field(static=True)
 
     def embed(self, X: Any) -> Array:
-        logs = self.profiles.logs(X, zero_allowed=False)
+        logs = self.profiles.logs(X, in_logs=True)
         weights, roots = self.profiles.quadrature.weights.value(), self.profiles.roots.value()
         used = logs != -jnp.inf
         F = raw = roots * jnp.where(used, logs, 0)

@@ -20,7 +20,7 @@ from kmjax.numerics.arithmetic import Gaps, Scaled
 from kmjax.numerics.distances import Coordinates, difference, reduce_coordinates, squared_distances
 from kmjax.numerics.special import magnitude, polar
 from kmjax.numerics.tiling import pairwise, take
-from kmjax.numerics.transforms import safe_sqrt
+from kmjax.numerics.transforms import safe_sqrt, tangent_only
 
 
 class Brownian(Kernel):
@@ -98,7 +98,9 @@ class _Angular(Kernel):
         return (1, 1, 3)[self.order] + 0 * A.sum(axis=1)
 
     def gaps(self, A: Array, B: Array) -> Array:
-        return 2 * _arc_drop(self.order, *self._chords(A, B))
+        chords = self._chords(A, B)
+        value = jax.lax.stop_gradient(_arc_drop(self.order, *chords))
+        return 2 * (value - tangent_only(_arc_cosine(self.order, *chords)))
 
     @property
     def has_cusp(self) -> bool:

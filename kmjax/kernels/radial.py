@@ -16,7 +16,7 @@ from kmjax.core.radial import Radial, Stationary
 from kmjax.numerics.distances import Coordinates, squared_distances
 from kmjax.numerics.matern import CLOSED_FORMS, log_matern, matern_table
 from kmjax.numerics.special import horner, log1p_minus, with_slope
-from kmjax.numerics.transforms import safe_sqrt
+from kmjax.numerics.transforms import safe_sqrt, tangent_only
 
 
 def require_single(k: Kernel, name: str) -> None:
@@ -160,7 +160,10 @@ class Wendland(Stationary):
         if self.order:
             curved = near**2 * horner([*_wendland_factor(base, self.order)[2:], 0], near)
             log += log1p_minus((base + self.order) * near + curved) + curved
-        return 2 * jnp.where(r2 < 0.2, -jnp.expm1(log), 1 - _wendland(r2, base, self.order))
+        drop = 1 - _wendland(r2, base, self.order)
+        value = jnp.where(r2 < 0.2, -jnp.expm1(log), drop)
+        # The derivatives at 0 are those of `drop`: the square root above spoils them.
+        return 2 * (jax.lax.stop_gradient(value) + tangent_only(drop))
 
 
 def _wendland_factor(base: int, order: int) -> list[float]:

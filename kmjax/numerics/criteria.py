@@ -40,33 +40,34 @@ def require_characteristic(psi: Function, dim: int) -> None:
         peak,
     )
 
-    def examine(points: Array) -> tuple[Array, ...]:
-        u = (points[:, None] - points).reshape(-1, dim)
-        K = jax.vmap(psi)(u).reshape(_PROBES, _PROBES)
-        odd = jnp.nan_to_num(jnp.abs(K - K.T), nan=jnp.inf).ravel()
-        worst = jnp.argmax(odd)
-        least = jnp.linalg.eigvalsh(jnp.nan_to_num(K))[0]
+    def examine(points: Array) -> tuple[Array, Array]:
+        u = points[:, None] - points
+        K, nudged = jnp.vectorize(psi, signature="(d)->()")(jnp.stack([u, u * (1 + 8 * epsilon())]))
         # Far out, the rounding of u itself moves a psi that oscillates.
-        noise = jnp.abs(jax.vmap(psi)(u * (1 + 8 * epsilon())) - K.ravel()).max()
-        allowed = _PROBES * (slack + noise)
-        return odd[worst], u[worst], K.ravel()[worst], K.T.ravel()[worst], least, least + allowed
+        allowed = _PROBES * (slack + jnp.abs(nudged - K).max())
+        return K, jnp.isfinite(jnp.linalg.cholesky(K + allowed * jnp.eye(_PROBES))[-1, -1])
 
-    odd, u, here, opposite, least, margin = jax.lax.map(examine, jnp.asarray(_probe_sets(dim)))
-    worst = jnp.argmax(odd)
-    require(
-        odd <= slack,
-        "Bochner needs a finite, even psi, but at u = {} it is {:.6g}, and at -u it is {:.6g}.",
-        u[worst],
-        here[worst],
-        opposite[worst],
-    )
-    require(
-        margin >= 0,
-        f"psi is not positive semi-definite in {dim} dimension(s), so it is no characteristic "
-        "function there: on probe points its Gram matrix has the eigenvalue {:.3g}. A formula for "
-        "one dimension stays valid as a product over the coordinates, but need not on a norm.",
-        least.min(),
-    )
+    probes = _probe_sets(dim)
+    grams, definite = jax.lax.map(examine, jnp.asarray(probes))
+
+    def uneven(grams: np.ndarray) -> str:
+        odd = np.nan_to_num(np.abs(grams - grams.mT), nan=np.inf)
+        n, i, j = np.unravel_index(odd.argmax(), odd.shape)
+        return (
+            f"Bochner needs a finite, even psi, but at u = {probes[n, i] - probes[n, j]} it is "
+            f"{grams[n, i, j]:.6g}, and at -u it is {grams[n, j, i]:.6g}."
+        )
+
+    def indefinite(grams: np.ndarray) -> str:
+        return (
+            f"psi is not positive semi-definite in {dim} dimension(s), so it is no characteristic "
+            "function there: on probe points its Gram matrix has the eigenvalue "
+            f"{np.linalg.eigvalsh(grams).min():.3g}. A formula for one dimension stays valid as a "
+            "product over the coordinates, but need not on a norm."
+        )
+
+    require(jnp.abs(grams - grams.mT) <= slack, uneven, grams)
+    require(definite, indefinite, grams)
 
 
 def is_smooth(psi: Function, dim: int) -> Array:
@@ -86,8 +87,8 @@ def require_polya(g: Function) -> None:
     values = g(t)
 
     def demand(ok: Array, condition: str, finding: str, *shown: Array) -> None:
-        first = (x.ravel()[jnp.argmin(ok)] for x in shown)
-        require(ok, f"Polya's criterion needs {condition}, but {finding}.", *first)
+        text = f"Polya's criterion needs {condition}, but {finding}."
+        require(ok, lambda ok, *shown: text.format(*(x[ok.argmin()] for x in shown)), ok, *shown)
 
     at = "g({:.4g}) = {:.6g}"
     demand(jnp.abs(values[0] - 1) <= slack, "g(0) = 1", at + ". Write a scale as c * k", t, values)
@@ -107,8 +108,8 @@ def require_polya(g: Function) -> None:
     stays = jump > jnp.maximum(0.5 * steps[steepest], 100 * slack)
     demand(~stays, "g to be continuous", "it jumps by {:.3g} at t = {:.4g}", jump, ends[:1])
 
-    rise = values - jax.lax.cummin(values)
-    demand(rise <= slack, "g to be decreasing", "it rises to " + at, t, values)
+    rise = values[8:] - values[:-8]
+    demand(rise <= slack, "g to be decreasing", "it rises to " + at, t[8:], values[8:])
     for stride in 64, 8, 1:
         a, b, c = (slice(i * stride, len(t) - (2 - i) * stride) for i in range(3))
         chord = values[a] + (values[c] - values[a]) * ((t[b] - t[a]) / (t[c] - t[a]))

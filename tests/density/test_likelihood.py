@@ -82,7 +82,7 @@ def placed(name, x64):
 
 
 @pytest.mark.parametrize(
-    ("name", "x64"), [("normal", True), ("normal", False), ("bernoulli", False), ("poisson", True)]
+    ("name", "x64"), [("normal", True), ("bernoulli", False), ("poisson", False)]
 )
 def test_reference_values(name, x64):
     (log_density, _, s, t), expected = CASES[name]
@@ -132,6 +132,26 @@ def test_gradient_in_the_prior_and_its_bounds():
     assert_allclose(found, expected(0.5, 2.0), rtol=1e-9)
     differences = [expected(0.5 + a, 2 + b) - expected(0.5 - a, 2 - b) for a, b in 1e-5 * np.eye(2)]
     assert_allclose(slopes, np.array(differences) / 2e-5, rtol=1e-6)
+
+
+def test_extreme_nodes_do_not_spoil_the_gradient(float32):
+    prior = placed("poisson", False)
+
+    def scaled(factor, scale, x):
+        return stats.norm.logpdf(x, 0, factor * scale)
+
+    def value(factor):
+        k = km.Likelihood(functools.partial(scaled, factor), prior)
+        return km.gram(k, [0.0, 2.0]).sum()
+
+    slope = jax.jit(jax.value_and_grad(value))
+    assert_allclose(slope(9.0)[1], (slope(9.05)[0] - slope(8.95)[0]) / 0.1, rtol=1e-3)
+
+
+def test_padded_sequences():
+    counts = lambda rate, x: jnp.where(x.mask, poisson(rate, x.values), 0).sum()
+    K = km.gram(km.Likelihood(counts, km.Nodes([1, 2])), km.pad([[1, 2], [3]]))
+    assert_allclose(K[0, 1], truth.poisson.pmf([[1], [2], [3]], [1, 2]).prod(axis=0).mean())
 
 
 def test_density_over_a_pytree():

@@ -61,7 +61,8 @@ def test_arc_cosine_is_a_wide_layer(order):
 
 
 def test_the_gradient_of_a_rectifier_layer_has_unit_variance():
-    assert_allclose(km.gradient_gram(km.ArcCosine(), X[:1])[0, :, 0], np.eye(3), atol=1e-14)
+    for k in km.ArcCosine(), km.normalize(km.exp(km.ArcCosine())):
+        assert_allclose(km.gradient_gram(k, X[:1])[0, :, 0], np.eye(3), atol=1e-14)
 
 
 def test_change_point():

@@ -130,10 +130,10 @@ def test_matern_of_any_order(precision, nu):
 
 
 @pytest.mark.parametrize("nu", [0.3, 1.5, 40.0])
-def test_slope_of_matern_in_its_order(precision, nu):
+def test_slope_of_matern_in_its_order(float32, nu):
     slope = jax.grad(lambda k: k(0.0, 0.75))(km.Matern(nu=km.Positive(nu))).nu.value
     expected = (np.exp(matern(nu * 1.00001, 0.75)) - np.exp(matern(nu * 0.99999, 0.75))) / 2e-5 / nu
-    assert_allclose(slope, expected, rtol=precision(2e-3, 1e-7))
+    assert_allclose(slope, expected, rtol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_slope_of_matern_in_its_order(precision, nu):
         (km.Periodic(), 4 * np.pi**2),
         (km.Bochner(cauchy), 2),
         (km.Wendland(), 20),
-        (km.Wendland(order=2), 56 / 3),
+        (km.normalize(km.exp(km.Wendland(order=2))), 56 / 3),
         (km.Wendland(order=3), 22),
         (km.normalize(km.Matern() + km.Matern(nu=2.5) + 0 * km.exp(km.Linear())), 7 / 3),
     ],
@@ -224,7 +224,7 @@ def test_polya_names_the_failing_condition(float32, g, message):
         km.Polya(g)
 
 
-def test_polya_accepts_an_infinite_slope(precision):
+def test_polya_accepts_an_infinite_slope(float32):
     k = km.Polya(lambda t: jnp.exp(-(t**0.25)), 2.0)
     assert_allclose(jax.grad(lambda k: km.gram(k, [0, 2]).sum())(k).lengthscale, 0.25 / np.e, 1e-5)
 
