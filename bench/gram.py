@@ -81,7 +81,6 @@ def main():
             )
             gains += [best / row.runs["kmjax"].seconds] * math.isfinite(best)
     if gains:
-        print(
-            f"\nGeometric mean over the faster of GPJax and tinygp: {statistics.geometric_mean(gains):.1f}x"
-        )
+        mean = statistics.geometric_mean(gains)
+        print(f"\nGeometric mean over the faster of GPJax and tinygp: {mean:.1f}x")
     return rows

@@ -151,7 +151,7 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
     @property
     @_in_float64
     def bounds(self) -> np.ndarray:
-        """Those of `theta`: a log stays within scikit-learn's usual 1e-5 to 1e5, or near its start."""
+        """Those of `theta`: a positive value stays within 1e-5 to 1e5, or near its start."""
         arrays = split(self.kernel)[0]
         reach = [np.log(1e5) if leaf.domain.bounded else np.inf for leaf in leaves(arrays)]
         reach = np.repeat(reach, [free.size for free in jax.tree.leaves(to_free(arrays))])

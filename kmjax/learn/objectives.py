@@ -9,25 +9,33 @@ from jax import Array
 
 from kmjax.core.batches import as_batch
 from kmjax.core.kernel import Kernel, as_kernel, ready
+from kmjax.learn.methods import Method, as_method, build_system
 from kmjax.learn.observations import as_noise, as_targets, columns, targets
-from kmjax.learn.systems import build_system, embed_finite, feature_count, tiled_gram
+from kmjax.learn.systems import embed_finite, tiled_gram
 from kmjax.numerics.checks import operation, require
 from kmjax.numerics.transforms import epsilon
+from kmjax.ops.products import feature_count
+from kmjax.ops.solving import Iterative
 
 
-def log_marginal_likelihood(k: Kernel, X: Any, y: Any, noise: Any) -> Array:
+def log_marginal_likelihood(
+    k: Kernel, X: Any, y: Any, noise: Any, *, method: Method = "direct"
+) -> Array:
     """`log N(y; 0, gram + noise)`, summed over the columns of `y`. Higher is better.
 
     `y` has shape (n,) or (n, c). `noise` is a variance: a number, a mark, or one per point.
-    A kernel with m < n features takes O(n m^2) time, and any other O(n^3).
+    A kernel with m < n features takes O(n m^2) time, and any other O(n^3). With
+    `method="iterative"` or an `Iterative`, it is a stochastic estimate in memory linear in n.
     """
-    return _log_marginal_likelihood(as_kernel(k), as_batch(X), as_targets(y), *as_noise(noise))
+    return _log_marginal_likelihood(
+        as_kernel(k), as_batch(X), as_targets(y), *as_noise(noise), as_method(method)
+    )
 
 
 def leave_one_out(k: Kernel, X: Any, y: Any, noise: Any) -> Array:
     """The mean squared error of predicting each target from all the others. Lower is better.
 
-    It is in closed form, with the arguments and the cost of `log_marginal_likelihood`.
+    It is in closed form, with the cost of the direct `log_marginal_likelihood`.
     """
     return _leave_one_out(as_kernel(k), as_batch(X), as_targets(y), *as_noise(noise))
 
@@ -41,9 +49,11 @@ def alignment(k: Kernel, X: Any, y: Any) -> Array:
 
 
 @operation
-def _log_marginal_likelihood(k: Kernel, X: Any, y: Any, noise: Array, noiseless: int) -> Array:
+def _log_marginal_likelihood(
+    k: Kernel, X: Any, y: Any, noise: Array, noiseless: int, method: Iterative | None
+) -> Array:
     y = columns(targets(y, X))
-    system = build_system(ready(k), X, y, noise, noiseless)
+    system = build_system(ready(k), X, y, noise, noiseless, method)
     spread = y.shape[1] * system.log_determinant() + y.size * math.log(2 * math.pi)
     return -0.5 * (system.quadratic() + spread)
 

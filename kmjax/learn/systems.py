@@ -1,6 +1,6 @@
-"""The linear system `(gram + diag(noise)) x = y`, and the ways to solve it.
+"""The linear system `(gram + diag(noise)) x = y`, and the direct ways to solve it.
 
-Objectives and regression see only `System` and `Predictor`, and `build_system` picks the way.
+Objectives and regression see only `System` and `Predictor`.
 """
 
 from typing import Any
@@ -18,10 +18,9 @@ from kmjax.core.kernel import Kernel
 from kmjax.numerics import cholesky
 from kmjax.numerics.checks import require
 from kmjax.numerics.devices import require_memory
-from kmjax.numerics.monomials import TooManyFeatures
 from kmjax.numerics.tiling import count, fold_tiles, map_tiles, rows_per_tile, sum_tiles, take
 from kmjax.numerics.transforms import epsilon, float_type, tangent_only
-from kmjax.ops.solving import noise_vector
+from kmjax.ops.products import feature_count
 
 # The share of a result that round-off may reach, by the estimates below.
 TOLERANCE = 4e-3
@@ -31,6 +30,11 @@ class Predictor(eqx.Module):
     """The posterior at a tile `B` of points, embedded by the prepared kernel `k`."""
 
     weights: Array
+
+    @property
+    def tile_rows(self) -> int:
+        """How many points to predict at once."""
+        return rows_per_tile(len(self.weights))
 
     def mean(self, k: Kernel, B: Any) -> Array:
         """The (rows, c) means."""
@@ -61,14 +65,6 @@ class System:
         raise NotImplementedError
 
 
-def feature_count(k: Kernel, A: Any) -> float:
-    """How many features a prepared kernel has, maybe infinitely many, without building any."""
-    try:
-        return jax.eval_shape(lambda: k.features(A)).shape[1] if k.finite else np.inf
-    except TooManyFeatures:
-        return np.inf
-
-
 def embed_finite(k: Kernel, X: Any) -> Any:
     """The embedding of a batch, at each of whose points the kernel must be finite."""
     A = k.embed(X)
@@ -85,23 +81,12 @@ def embed_finite(k: Kernel, X: Any) -> Any:
 def tiled_gram(k: Kernel, A: Any) -> Array:
     """The Gram matrix of an embedded batch, whose gradient stores no other matrix of its size."""
     n = count(A)
-    remedy = "Use a kernel with finitely many features, as km.nystrom and km.random_features give."
+    remedy = 'Use method="iterative", or few features, as km.nystrom and km.random_features give.'
     require_memory((n, n), "The Gram matrix", remedy, copies=2)
     if n <= (limit := rows_per_tile(2 * n)):
         return k.block(A, A)
     tiled = map_tiles(lambda B: k.block(B, A), A, limit)
     return jax.lax.stop_gradient(k.block(A, A)) + tangent_only(tiled)
-
-
-def build_system(
-    k: Kernel, X: Any, y: Array, noise: Array, noiseless: int, tolerance: float = TOLERANCE
-) -> System:
-    """The cheapest system for a prepared kernel. `noiseless` points are known to have no noise."""
-    A, noise = embed_finite(k, X), noise_vector(noise, len(y))
-    m = feature_count(k, A)
-    if m < len(y) and not 0 < noiseless <= m:
-        return Features(k, A, y, noise, tolerance)
-    return Dense(k, A, y, noise, tolerance)
 
 
 def _require_resolved(error: Array, tolerance: float, noise: Array) -> None:

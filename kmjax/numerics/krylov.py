@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -132,19 +133,23 @@ def with_trace_derivative(
 
     `limits` are those of `conjugate_gradients`.
     """
-    product, inputs = jax.closure_convert(multiply, probes)
+
+    arrays, rest = eqx.partition(
+        eqx.filter_closure_convert(lambda V: multiply(V), probes), eqx.is_array
+    )
+    product = lambda arrays, V: eqx.combine(arrays, rest)(V)
 
     @jax.custom_jvp
-    def attach(inputs: Any, value: Array, R: Preconditioner, probes: Array) -> Array:
+    def attach(arrays: Any, value: Array, R: Preconditioner, probes: Array) -> Array:
         return value
 
     @attach.defjvp
     def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        inputs, _, R, probes = primals
+        arrays, _, R, probes = primals
         with jax.default_matmul_precision("highest"):
-            U, _ = conjugate_gradients(lambda V: product(V, *inputs), R.colour(probes), R, *limits)
+            U, _ = conjugate_gradients(lambda V: product(arrays, V), R.colour(probes), R, *limits)
             V = R.root(probes)
-            _, change = jax.jvp(lambda inputs: product(V, *inputs), (inputs,), tangents[:1])
+            _, change = jax.jvp(lambda arrays: product(arrays, V), (arrays,), tangents[:1])
         return attach(*primals), jnp.sum(U * change) / V.shape[1]
 
-    return attach(inputs, value, R, probes)
+    return attach(arrays, value, R, probes)

@@ -1,5 +1,6 @@
 """Products with a Gram matrix that is never held."""
 
+import math
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from kmjax.core.kernel import Kernel, as_kernel, embed_pair, ready
 from kmjax.core.points import vectors
 from kmjax.numerics.checks import operation
 from kmjax.numerics.devices import map_devices
+from kmjax.numerics.monomials import TooManyFeatures
 from kmjax.numerics.tiling import count, map_tiles, rows_per_tile, stack_tiles, sum_tiles, take
 
 
@@ -47,6 +49,14 @@ def shaped_like(result: Array, V: Any) -> Array:
     return result[:, 0] if jax.tree.leaves(V)[0].ndim == 1 and not hasattr(V, "names") else result
 
 
+def feature_count(k: Kernel, A: Any) -> float:
+    """How many features a prepared kernel has, maybe infinitely many, without building any."""
+    try:
+        return jax.eval_shape(lambda: k.features(A)).shape[1] if k.finite else math.inf
+    except TooManyFeatures:
+        return math.inf
+
+
 def multiply(k: Kernel, A: Any, B: Any, V: Array, mapped: bool = False) -> Array:
     """`k.block(A, B) @ V` for a prepared kernel. `mapped` says that `vmap` adds columns to `V`."""
     n, m = count(A), count(B)
@@ -62,11 +72,9 @@ def multiply(k: Kernel, A: Any, B: Any, V: Array, mapped: bool = False) -> Array
         others = [i for i, factor in enumerate(k.kernels) if not isinstance(factor, Constant)]
         if scales and len(others) == 1:
             return jnp.prod(jnp.stack(scales)) * part(others[0])
-    if k.finite:
-        width = jax.eval_shape(k.features, A).shape[1]
-        held = sum(leaf.size for leaf in jax.tree.leaves(A)) // n
-        if width * (n + m) <= held * n * m:
-            return _thin(k, A, B, V, width)
+    width, held = feature_count(k, A), sum(leaf.size for leaf in jax.tree.leaves(A)) // n
+    if width * (n + m) <= held * n * m and width <= 2**20:
+        return _thin(k, A, B, V, int(width))
     return map_devices(lambda A, rest: _tiled(rest[0], A, *rest[1:], mapped), A, (k, B, V))
 
 

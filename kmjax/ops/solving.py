@@ -65,14 +65,12 @@ class MatrixFree(eqx.Module):
     preconditioner: krylov.Preconditioner
     settings: Iterative = eqx.field(static=True)
 
-    def __init__(self, kernel: Kernel, points: Any, noise: Array, settings: Iterative):
-        self.kernel, self.points, self.settings = kernel, points, settings
-        self.noise = jnp.broadcast_to(noise, count(points))
+    @staticmethod
+    def build(kernel: Kernel, points: Any, noise: Array, settings: Iterative) -> "MatrixFree":
         factor, _, left = factor_greedily(kernel, points, settings.rank)
         floor = left.mean() + epsilon() * jnp.sum(factor**2, axis=0).max()
-        self.preconditioner = krylov.Preconditioner.build(
-            factor, jax.lax.stop_gradient(self.noise) + floor
-        )
+        preconditioner = krylov.Preconditioner.build(factor, jax.lax.stop_gradient(noise) + floor)
+        return MatrixFree(kernel, points, noise, preconditioner, settings)
 
     def multiply(self, V: Array, mapped: bool = False) -> Array:
         return multiply(self.kernel, self.points, self.points, V, mapped) + self.noise[:, None] * V
@@ -85,7 +83,8 @@ class MatrixFree(eqx.Module):
     def solve(self, B: Array) -> Array:
         """The solution for the columns of `B`."""
         solution, residual = self.attempt(B)
-        require_converged(solution, residual, self.settings)
+        message = "Conjugate gradients stopped at a relative residual of {:.2g}. "
+        require(jnp.isfinite(solution), message + unconverged(), residual)
         return solution
 
     def log_determinant(self) -> Array:
@@ -106,16 +105,12 @@ class MatrixFree(eqx.Module):
         return krylov.with_trace_derivative(value, self.multiply, R, signs, *limits)
 
 
-def require_converged(solution: Array, residual: Array, settings: Iterative) -> None:
-    """Fail the running operation if `MatrixFree.attempt` did not converge."""
-    precision = f" {USE_X64}: float32 may be unable to get closer." * (epsilon() > 1e-10)
-    require(
-        jnp.isfinite(solution),
-        f"Conjugate gradients did not converge within {settings.max_steps} steps: the relative "
-        "residual is {:.2g}. The system is too ill-conditioned. Raise the noise, or max_steps or "
-        "rank in km.Iterative." + precision,
-        residual,
-    )
+def unconverged() -> str:
+    """What to say of a solve that missed its tolerance."""
+    return (
+        "The solve did not converge, as the system is too ill-conditioned. Raise the noise, or "
+        "max_steps or rank in km.Iterative."
+    ) + f" {USE_X64}: float32 may be unable to get closer." * (epsilon() > 1e-10)
 
 
 def noise_vector(noise: Any, n: int) -> Array:
@@ -156,4 +151,4 @@ def _solve(k: Kernel, X: Any, b: Any, noise: Any, method: Iterative, mesh: Mesh 
     A = k.embed(X)
     require_finite(B, "b")
     require_finite(k.diagonal(A), "The kernel")
-    return shaped_like(MatrixFree(k, A, noise_vector(noise, len(B)), method).solve(B), b)
+    return shaped_like(MatrixFree.build(k, A, noise_vector(noise, len(B)), method).solve(B), b)
