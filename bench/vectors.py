@@ -38,15 +38,17 @@ def scikit_image(**options):
 
 
 def main(bags: int = 500, size: int = 500) -> list[Row]:
+    # scikit-image computes in the precision of its input, and kmjax in that of JAX's setting.
     return [
         race(
-            f"Fisher vectors, {bags} bags of {size}, {COMPONENTS} components, d = {DIM}, {dtype}",
+            f"Fisher vectors, {bags} bags of {size}, {COMPONENTS} components, d = {DIM}: "
+            f"kmjax in float{64 if x64 else 32}, scikit-image in {dtype}",
             {"kmjax": kmjax, "scikit-image": scikit_image},
-            tolerance=tolerance,
-            x64=dtype == "float64",
+            tolerance=1e-9 if x64 else 1e-4,
+            x64=x64,
             bags=bags,
             size=size,
             dtype=dtype,
         )
-        for dtype, tolerance in (("float32", 1e-4), ("float64", 1e-9))
+        for x64, dtype in ((False, "float64"), (False, "float32"), (True, "float64"))
     ]

@@ -86,8 +86,8 @@ class Structured(Kernel):
             return log_probs, {i: outers[i] for i in factored}, rest, squares
 
         total = count(X)
-        log_probs, *parts = map_tiles(tile, X, rows_per_tile(width))
-        return log_probs, Scores(X, *parts)
+        log_probs, outers, rest, squares = map_tiles(tile, X, rows_per_tile(width))
+        return log_probs, Scores(X, outers, rest, squares)
 
     def block(self, A: Scores, B: Scores) -> Array:
         return self._pairs(A, B, Outer.products, jnp.inner)

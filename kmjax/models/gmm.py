@@ -168,16 +168,20 @@ def _cut(bags: Any, origin: Any) -> _Pieces:
     return _Pieces(Padded(values.reshape(-1, length, dim), mask.reshape(-1, length)), owners, sizes)
 
 
-def _mean_scores(theta: Theta, bags: _Pieces) -> tuple[Array, Theta]:
-    """For each bag, the log-density and the score, per descriptor."""
+def _flat(tree: Theta) -> Array:
+    return jnp.concatenate([tree[name].ravel() for name in _NAMES])
+
+
+def _mean_scores(theta: Theta, bags: _Pieces, factor: Array) -> tuple[Array, Array]:
+    """For each bag, the log-density and the flat score times `factor`, per descriptor."""
 
     def add(totals: Any, item: tuple[Padded, Array]) -> tuple[Any, None]:
         piece, owner = item
-        terms, size = jax.value_and_grad(log_density)(theta, piece), bags.sizes[owner]
-        mean = lambda total, term: total.at[owner].add(term / jnp.maximum(size, 1))
-        return jax.tree.map(mean, totals, terms), None
+        value, score = jax.value_and_grad(log_density)(theta, piece)
+        mean = lambda total, term: total.at[owner].add(term / jnp.maximum(bags.sizes[owner], 1))
+        return jax.tree.map(mean, totals, (value, _flat(score) * factor)), None
 
-    zeros = jax.tree.map(lambda x: jnp.zeros((len(bags.sizes), *jnp.shape(x))), (0.0, theta))
+    zeros = jnp.zeros(len(bags.sizes)), jnp.zeros((len(bags.sizes), len(factor)))
     if not len(bags.owners):
         return zeros
     step = jax.checkpoint(add, prevent_cse=False)
@@ -206,19 +210,15 @@ def fisher_vectors(theta: Theta, bags: Any, improved: bool = False) -> Array:
 
 @operation
 def _fisher_vectors(theta: Theta, bags: _Pieces, improved: bool) -> Array:
-    log_probs, scores = _mean_scores(theta, bags)
+    log_probs, V = _mean_scores(theta, bags, safe_rsqrt(_flat(information(theta))))
     require_rows(
         jnp.isfinite(log_probs),
         "The log-density of bag {} is {}: a descriptor or theta holds NaN or an infinity.",
         log_probs,
     )
-    whitened = jax.tree.map(
-        lambda S, diagonal: S * safe_rsqrt(diagonal), scores, information(theta)
-    )
-    V = jnp.hstack([jax.lax.collapse(whitened[name], 1) for name in _NAMES])
     if improved:
         V = jnp.sign(V) * safe_sqrt(jnp.abs(V)) * safe_rsqrt(jnp.abs(V).sum(axis=1, keepdims=True))
-    return V + 0 * log_probs[:, None]
+    return V
 
 
 def fit(
@@ -246,7 +246,7 @@ def fit(
         value, theta = _em_step(theta, bags, floor)
         if value - previous < tolerance:
             break
-        previous = value
+        previous = float(value)
     theta = {name: np.asarray(value, float) for name, value in theta.items()}
     return {**theta, "means": theta["means"] + origin}
 
@@ -254,11 +254,13 @@ def fit(
 @operation
 def _em_step(theta: Theta, bags: _Pieces, floor: Array) -> tuple[Array, Theta]:
     """The mean log-density, and the next theta. The score holds all the moments that EM needs."""
-    value, score = jax.tree.map(lambda x: x[0], _mean_scores(theta, bags))
+    (value,), (score,) = _mean_scores(theta, bags, jnp.ones_like(_flat(theta)))
+    of_logits, of_rest = jnp.split(score, [len(theta["logits"])])
+    of_means, of_scales = of_rest.reshape(2, *theta["means"].shape)
     old, scales = jax.nn.softmax(theta["logits"]), jnp.exp(theta["log_scales"])
-    weights = jnp.maximum(old + score["logits"], jnp.maximum(1e-3 * old, 1e-20))
-    shifts = score["means"] * scales / weights[:, None]
-    growth = safe_sqrt(1 + score["log_scales"] / weights[:, None] - shifts**2)
+    weights = jnp.maximum(old + of_logits, jnp.maximum(1e-3 * old, 1e-20))
+    shifts = of_means * scales / weights[:, None]
+    growth = safe_sqrt(1 + of_scales / weights[:, None] - shifts**2)
     return value, {
         "logits": jnp.log(weights),
         "means": theta["means"] + shifts * scales,

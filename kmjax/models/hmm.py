@@ -151,7 +151,8 @@ def _sample(key: Array, theta: Theta, length: int) -> tuple[Array, Array]:
     # The state before the first is an extra one, whose transitions are the initial logits.
     logits = jnp.vstack([theta["transitions"], theta["initial"]])
     successors = _choose(logits, uniform[1:, :1])
-    _, states = jax.lax.scan(lambda state, row: (row[state],) * 2, len(logits) - 1, successors)
+    start = jnp.asarray(len(logits) - 1, successors.dtype)
+    _, states = jax.lax.scan(lambda state, row: (row[state], row[state]), start, successors)
     return _emit(theta, states, uniform[1:, 1:]), uniform[0, 0]
 
 
@@ -200,12 +201,12 @@ def initialize(
     items = values[mask].reshape(mask.sum(), math.prod(values.shape[2:])).astype(float)
     if num_symbols is not None:
         _require_symbols(items, num_symbols)
-        counts = np.bincount(items.ravel().astype(int), minlength=num_symbols) + 1
+        seen = np.bincount(items.ravel().astype(int), minlength=num_symbols) + 1
         tilts = generator(key).normal(size=(num_states, num_symbols)) / 2
         theta = {
             "initial": np.zeros(num_states),
             "transitions": np.eye(num_states),
-            "emissions": np.log(counts / counts.sum()) + tilts,
+            "emissions": np.log(seen / seen.sum()) + tilts,
         }
         return _checked(theta)
     labels, means, scales = cluster(key, items, num_states)

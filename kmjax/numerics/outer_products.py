@@ -121,7 +121,7 @@ def _convolve(equation: JaxprEqn, image: Array, weights: Array) -> Array:
     numbers = jax.lax.ConvDimensionNumbers(layout, (last, last - 1, *range(last - 1)), layout)
     operands = jnp.transpose(image, (n, *pixels, c)), jnp.transpose(weights, (*window, i, o))
     result = equation.primitive.bind(*operands, **{**equation.params, "dimension_numbers": numbers})
-    return jnp.transpose(result, np.argsort([m, *places, d]))
+    return jnp.transpose(result, np.argsort([m, *places, d]).tolist())
 
 
 def _outer(equation: JaxprEqn, operands: list[_Value]) -> Outer | None:
