@@ -4,6 +4,7 @@ from kmjax.ops.approximations import nystrom, random_features
 from kmjax.ops.dense import diag, distance, features, gram
 from kmjax.ops.freezing import freeze
 from kmjax.ops.products import matvec
+from kmjax.ops.projection import project
 from kmjax.ops.solving import Iterative, solve
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "gram",
     "matvec",
     "nystrom",
+    "project",
     "random_features",
     "solve",
 ]
