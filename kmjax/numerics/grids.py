@@ -81,7 +81,7 @@ def edge_share(shares: Array, dim: int) -> Array:
     """For rows of terms on a grid that each sum to 1, how much lies in its outermost layers."""
     index = np.arange(SIDES[dim])
     outer = np.minimum(index, index[::-1]) < max(SIDES[dim] // 100, 1)
-    return sum(marginal @ jnp.asarray(outer, shares.dtype) for marginal in _marginals(shares, dim))
+    return _marginals(shares, dim).sum(axis=0) @ jnp.asarray(outer, shares.dtype)
 
 
 def roughness(shares: Array, dim: int) -> Array:
@@ -93,9 +93,9 @@ def roughness(shares: Array, dim: int) -> Array:
     """
     angle = 0.8 * math.pi * np.arange(SIDES[dim])
     wave = jnp.asarray(np.stack([np.cos(angle), np.sin(angle)], axis=1))
-    return sum(jnp.linalg.norm(marginal @ wave, axis=1) for marginal in _marginals(shares, dim)) / 3
+    return jnp.linalg.norm(_marginals(shares, dim) @ wave, axis=2).sum(axis=0) / 3
 
 
-def _marginals(shares: Array, dim: int) -> list[Array]:
+def _marginals(shares: Array, dim: int) -> Array:
     cube = shares.reshape(len(shares), *(SIDES[dim],) * dim)
-    return [cube.sum([a + 1 for a in range(dim) if a != axis]) for axis in range(dim)]
+    return jnp.stack([cube.sum([a + 1 for a in range(dim) if a != axis]) for axis in range(dim)])
