@@ -139,8 +139,10 @@ class _Profiles(eqx.Module):
             finite = jnp.isfinite(fixed)
             size = jnp.log1p(jnp.abs(fixed)) if in_logs else fixed
             share = jnp.where(finite, 2 * size + log_weights, -jnp.inf)
-            matters = share > share.max(axis=1, keepdims=True) + 2 * math.log(epsilon())
-            moves = finite & (matters | (log_weights > 2 * math.log(epsilon())))
+            slight = share < share.max(axis=1, keepdims=True) + math.log(epsilon())
+            # A node of ordinary density may matter to a far pair, though to neither point alone.
+            extreme = (fixed > 10) | (fixed < -1e6)
+            moves = finite & ~(slight & extreme & (log_weights < 2 * math.log(epsilon())))
             kept = jnp.where(moves, jnp.arange(count(thetas)), share.argmax(axis=1)[:, None])
             moving = tangent_only(jax.vmap(row)(take(thetas, kept), X))
             return jnp.where(moves, fixed + moving, fixed)
