@@ -8,6 +8,7 @@ import jax
 from kmjax.core.holding import Encoded, Static, hold_function, release
 from kmjax.core.kernel import Kernel, ready
 from kmjax.core.parameters import parameters, reference, unwrap
+from kmjax.core.printing import call
 
 
 class Tied(Kernel):
@@ -15,6 +16,9 @@ class Tied(Kernel):
 
     params: Any
     build: Any = reference()
+
+    def __repr__(self) -> str:
+        return call("tie", self.build, self.params)
 
     @property
     def kernel(self) -> Kernel:

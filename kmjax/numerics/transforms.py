@@ -32,7 +32,7 @@ def tangent_only(x: Array) -> Array:
     `fast + tangent_only(smooth)` takes its value from one computation and its derivatives from
     another. Unless it is differentiated, the compiler drops the second.
     """
-    return jnp.zeros_like(x)
+    return jnp.where(False, x, 0)  # not zeros_like: under vmap it must be mapped if x is
 
 
 tangent_only.defjvp(lambda primals, tangents: (tangent_only(*primals), tangents[0]))

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax.core.algebra import Constant, Product, Sum
+from kmjax.core.algebra import Constant, Power, Product, Sum
 from kmjax.core.batches import USE_X64, as_batch, match
 from kmjax.core.holding import hold, hold_key, release
 from kmjax.core.kernel import FeatureKernel, Kernel, as_kernel, ready
 from kmjax.core.parameters import reference
 from kmjax.core.points import vectors
+from kmjax.core.printing import call
 from kmjax.numerics.checks import operation, require, require_finite
 from kmjax.numerics.tiling import count, map_tiles, rows_per_tile, take
 from kmjax.numerics.transforms import epsilon, safe_sqrt
@@ -34,6 +35,9 @@ class RandomFeatures(FeatureKernel):
     num_features: int = eqx.field(static=True)
     dim: int | None = eqx.field(static=True)
     key: Any = reference()
+
+    def __repr__(self) -> str:
+        return call("random_features", self.kernel, self.key, self.num_features)
 
     def prepare(self) -> Kernel:
         return self
@@ -67,7 +71,10 @@ def _spectrum(k: Kernel, key: Array, number: int, dim: int) -> tuple[Array, Arra
     if isinstance(k, Constant):
         return jnp.full(number, k.value), jnp.zeros((number, dim))
     if hasattr(k, "frequencies"):
-        return jnp.ones(number), k.frequencies(key, number, dim)
+        weights = getattr(k, "frequency_weights", lambda *_: jnp.ones(number))(key, number, dim)
+        return weights, k.frequencies(key, number, dim)
+    if isinstance(k, Power):
+        k = Product(k.kernels * k.exponent)
     if not isinstance(k, Sum | Product):
         raise TypeError(
             "random_features takes stationary kernels and their sums, products and scalings, not "
@@ -107,6 +114,9 @@ def _probe(k: Kernel, X: Array) -> Array:
 class Nystrom(Kernel):
     kernel: Kernel
     landmarks: Any = reference()
+
+    def __repr__(self) -> str:
+        return call("nystrom", self.kernel, rank=count(self.landmarks))
 
     @property
     def finite(self) -> bool:

@@ -15,6 +15,9 @@ class Frozen(Kernel):
 
     kernel: Kernel = reference()
 
+    def __repr__(self) -> str:
+        return f"freeze({self.kernel!r})"
+
     def prepare(self) -> Kernel:
         return jax.tree.map(jax.lax.stop_gradient, self.kernel)
 

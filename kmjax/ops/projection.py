@@ -12,6 +12,7 @@ from jax import Array
 from kmjax.core.holding import hold_key, release
 from kmjax.core.kernel import FeatureKernel, Kernel, as_kernel
 from kmjax.core.parameters import reference
+from kmjax.core.printing import call
 from kmjax.density.structured import Structured
 from kmjax.density.woodbury import Woodbury
 from kmjax.numerics.checks import operation
@@ -43,6 +44,9 @@ class Projection(FeatureKernel):
     kernel: Kernel
     num_features: int = eqx.field(static=True)
     key: Any = reference()
+
+    def __repr__(self) -> str:
+        return call("project", self.kernel, self.key, self.num_features)
 
     def embed(self, X: Any) -> Array:
         k, number = self.kernel, self.num_features

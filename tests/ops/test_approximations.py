@@ -50,6 +50,14 @@ def test_gradients_reach_the_kernel(approximate):
     check_grads(entries, (leaves[:2],), order=1, modes=["rev"])
 
 
+def test_random_features_of_powers_and_periodic_kernels_have_unbiased_gradients():
+    def entry(lengthscale, approximate):
+        return approximate(km.Periodic(lengthscale, 2.0) ** 2)(0.0, 0.4)
+
+    found = jax.value_and_grad(entry)(1.0, lambda k: km.random_features(k, KEY, 100_000))
+    assert_allclose(found, jax.value_and_grad(entry)(1.0, lambda k: k), atol=0.03)
+
+
 def test_bad_input(float32):
     with pytest.raises(TypeError, match="nystrom"):
         km.random_features(km.RBF() + km.Linear(), KEY, 10, dim=2)
