@@ -63,9 +63,9 @@ class Source(eqx.Module):
         return None
 
 
-def exact_measure(model: Model, nodes: Any, log_weights: Array | float = 0.0) -> Measure:
-    """The model's own distribution on `nodes`, given their log base weights."""
-    logits = lambda nodes: map_tiles(model.log_probs, nodes, rows_per_tile(1)) + log_weights
+def exact_measure(model: Model, nodes: Any) -> Measure:
+    """The model's own distribution on `nodes`."""
+    logits = lambda nodes: map_tiles(model.log_probs, nodes, rows_per_tile(1))
     # An impossible node has no score, and even at zero weight would put NaN in the gradient.
     fixed = jax.lax.stop_gradient(logits(nodes))
     possible = fixed != -jnp.inf

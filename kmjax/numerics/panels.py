@@ -21,8 +21,8 @@ class Panel(NamedTuple):
     """The box from `origin + start` to `origin + stop`; each field has one entry per axis.
 
     `start` and `stop` have one sign, and `start` is the nearer to zero. `start_tail` and
-    `stop_tail` are zero unless that face is the end of the covered range.
-    There they give the e-folds of integrand that count as missed.
+    `stop_tail` are zero unless that face is the end of the covered range. There they give the
+    e-folds of integrand that count as missed.
     """
 
     origin: Array

@@ -74,8 +74,7 @@ def whiten_rows(rows: Rows, damping: Array | float) -> Whitener:
     probe, noise = _probe(frozen)
 
     def by_qr() -> tuple[_Spectrum, Array, Array]:
-        stack = lambda R, S: jnp.linalg.qr(jnp.concatenate([R, S]), mode="r")
-        R, mean, bad_row = _scan(frozen, stack, jnp.sqrt(ridge), max(tile_rows(size), size))
+        R, mean, bad_row = _scan(frozen, _add_root, jnp.sqrt(ridge), max(tile_rows(size), size))
         scales = _signal(_norms(R), noise)
         _, values, vectors = jnp.linalg.svd(R * _inverse(scales))
         return _Spectrum(scales, values, vectors.T), mean, bad_row
@@ -161,6 +160,20 @@ def _diagonal(rows: Rows) -> Array:
 
 def _add_square(total: Array, S: Array) -> Array:
     return total + S.T @ S
+
+
+def _add_root(R: Array, S: Array) -> Array:
+    """The triangular root of `R'R + S'S`.
+
+    The rows are reduced in short blocks first. Over many equal rows, as categories give, the
+    round-off of one long QR grows until it passes for a direction with information.
+    """
+    size = len(R)
+    block = max(256, 8 * size)
+    if len(S) > block:
+        S = jnp.pad(S, [(0, -len(S) % block), (0, 0)]).reshape(-1, block, size)
+        S = jnp.linalg.qr(S, mode="r").reshape(-1, size)
+    return jnp.linalg.qr(jnp.concatenate([R, S]), mode="r")
 
 
 def _probe(rows: Rows) -> tuple[Array, Array]:

@@ -20,6 +20,10 @@ def normal(mu, x):
     return -((x - mu) ** 2) / 2
 
 
+def softmax(logits, x):
+    return jax.nn.log_softmax(logits)[x]
+
+
 def either(smooth, mu, x):
     return jnp.where(smooth, normal(mu, x), laplace(mu, x))
 
@@ -40,6 +44,13 @@ def test_the_right_sampler_raises_no_alarm(float32, smooth):
         assert_allclose(km.information(sampled(smooth, seed=seed)), 1, atol=0.06)
 
 
+def test_many_equal_draws_leave_a_singular_information_singular(float32):
+    for seed in range(30):
+        source = km.Sampled(jax.random.categorical, jax.random.key(seed), 16_000)
+        K = km.gram(km.Fisher(softmax, np.zeros(4), source), np.arange(4))
+        assert_allclose(K, 4 * np.eye(4) - 1, atol=0.2)
+
+
 @pytest.mark.parametrize(("shift", "scale"), [(0.2, 1.0), (0.0, 1.2), (0.0, 0.8)])
 def test_a_sampler_from_another_model(float32, shift, scale):
     with pytest.raises(ValueError, match=r"mean score.*sampler may not be the model's"):
@@ -50,7 +61,6 @@ def test_values_cut_off_evenly_or_a_point_beyond_them():
     binomial = lambda p, x: stats.binom.logpmf(x, 10, p)
     with pytest.raises(ValueError, match="narrower"):
         km.information(km.Fisher(binomial, 0.5, km.Finite([4, 5, 6])))
-    softmax = lambda logits, x: jax.nn.log_softmax(logits)[x]
     with pytest.raises(ValueError, match="row 1 lies outside"):
         km.gram(km.Fisher(softmax, np.zeros(3), km.Finite(range(3))), [0, 3])
 
