@@ -1,12 +1,13 @@
 """Runs each contender in a process of its own, compares the results, then reports the ratios."""
 
+import ctypes
 import importlib
 import multiprocessing
-import resource
-import sys
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,11 @@ Contender = Callable[..., Callable[[], Any]]
 
 
 class Run(NamedTuple):
-    """One contender's figures. Memory is the process's peak, and its rise over the set-up."""
+    """One contender's figures.
+
+    `peak_mb` is the process's peak, with imports and compilation. `working_mb` is how far that peak
+    rises during one warm call, less the result itself.
+    """
 
     seconds: float
     first_seconds: float
@@ -34,8 +39,13 @@ class Row(NamedTuple):
 
 
 def _peak_mb() -> float:
-    unit = 2**20 if sys.platform == "darwin" else 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**10
+
+
+def _reset_peak() -> None:
+    """Hand freed memory back to Linux, and start its count of the peak afresh."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def _finish(result: Any) -> list[Any]:
@@ -51,16 +61,22 @@ def _measure(contender: Contender, options: dict[str, Any], x64: bool) -> Run | 
         work = contender(**options)
     except ImportError:
         return None
-    before, times = _peak_mb(), []
-    while len(times) < 2 or (len(times) < 12 and sum(times[1:]) < 2):
+    times, peak, before = [], 0.0, 0.0
+    while len(times) < 2 or (len(times) < 16 and sum(times[1:]) < 3):
         parts = None
+        if len(times) == 1:
+            peak = _peak_mb()
+            _reset_peak()
+            before = _peak_mb()
         start = time.perf_counter()
         parts = _finish(work())
         times.append(time.perf_counter() - start)
-    peak = _peak_mb()
+        if len(times) == 2:
+            rise = _peak_mb() - before
+    peak = max(peak, _peak_mb())
     flat = [np.asarray(part).ravel() for part in parts]
     sample = [x[np.random.default_rng(0).integers(x.size, size=20_000)] for x in flat]
-    return Run(min(times[1:]), times[0], peak, peak - before, sample)
+    return Run(min(times[1:]), times[0], peak, max(rise - sum(x.nbytes for x in flat) / 2**20, 0), sample)
 
 
 def race(
@@ -94,7 +110,7 @@ def race(
         print(
             f"  {name:<14} {run.seconds * 1e3:9.1f} ms  {run.seconds / ours.seconds:6.2f}x   first "
             f"call {run.first_seconds:6.2f} s   peak {run.peak_mb:5.0f} MB, "
-            f"{run.working_mb:5.0f} over set-up",
+            f"{run.working_mb:5.0f} working",
             flush=True,
         )
     return Row(case, runs)

@@ -47,10 +47,15 @@ def reduce_coordinates(
     if not 0 < dim <= _FUSED_DIMENSIONS:
         reduce = jnp.prod if product else jnp.sum
         return pairwise(lambda a, b: reduce(term(difference(a, b), *params)), A, B)
-    columns = jax.tree.map(jnp.transpose, B)
+    transpose: Callable[[Array], Array] = jnp.transpose
+    if len(A.high) * len(B.high) > 2**16:
+        # XLA fuses a plain transpose, and the slicing of a tile, into the loop over pairs, which
+        # then does not vectorise and is 5 times slower. It does not fuse a matmul.
+        transpose = functools.partial(jnp.inner, jnp.eye(dim), precision="highest")
+    rows, columns = jax.tree.map(transpose, (A, B))
     terms = (
         term(
-            difference(take(A, (slice(None), i, None)), take(columns, (None, i))),
+            difference(take(rows, (i, slice(None), None)), take(columns, (None, i))),
             *(jnp.broadcast_to(param, dim)[i] for param in params),
         )
         for i in range(dim)

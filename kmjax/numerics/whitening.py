@@ -5,6 +5,7 @@ generalised inverse of I that ignores the units of the parameters, and W is smoo
 features `score @ W` have true derivatives, where an eigenbasis would jump.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -85,6 +86,7 @@ def whiten_rows(rows: Rows, damping: Array | float) -> Whitener:
         # Forming I is several times faster than QR, but squares the condition number. It serves
         # if each direction is either well resolved or, in the probe's scores, plainly absent.
         total, mean, bad_row = _scan(frozen, _add_square, ridge, rows_per_tile(size))
+        total = jnp.triu(total) + jnp.triu(total, 1).T
         scales = _signal(jnp.sqrt(jnp.diag(total)), noise)
         squares, vectors = _eigh(total, scales)
         strong = squares > epsilon() ** (0.55 if epsilon() > 1e-10 else 0.35) * squares[-1]
@@ -159,7 +161,11 @@ def _diagonal(rows: Rows) -> Array:
 
 
 def _add_square(total: Array, S: Array) -> Array:
-    return total + S.T @ S
+    """Add the upper triangle of `S'S`, in three strips, which saves a third of the work."""
+    edges = [len(total) * i // 3 for i in range(4)]
+    for start, stop in itertools.pairwise(edges):
+        total = total.at[start:stop, start:].add(S[:, start:stop].T @ S[:, start:])
+    return total
 
 
 def _add_root(R: Array, S: Array) -> Array:

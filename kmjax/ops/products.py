@@ -1,5 +1,6 @@
 """Products with a Gram matrix that is never held."""
 
+import functools
 import math
 from typing import Any
 
@@ -13,7 +14,7 @@ from kmjax.core.batches import as_batch, as_batches
 from kmjax.core.kernel import Kernel, as_kernel, embed_pair, ready
 from kmjax.core.points import vectors
 from kmjax.numerics.checks import operation
-from kmjax.numerics.devices import map_devices
+from kmjax.numerics.devices import device_count, map_devices
 from kmjax.numerics.monomials import TooManyFeatures
 from kmjax.numerics.tiling import count, map_tiles, rows_per_tile, stack_tiles, sum_tiles, take
 
@@ -75,6 +76,8 @@ def multiply(k: Kernel, A: Any, B: Any, V: Array, mapped: bool = False) -> Array
     width, held = feature_count(k, A), sum(leaf.size for leaf in jax.tree.leaves(A)) // n
     if width * (n + m) <= held * n * m and width <= 2**20:
         return _thin(k, A, B, V, int(width))
+    if A is B and n > 4 * _side() and device_count() == 1:
+        return _folded(k, A, V, mapped)
     return map_devices(lambda A, rest: _tiled(rest[0], A, *rest[1:], mapped), A, (k, B, V))
 
 
@@ -84,20 +87,53 @@ def _thin(k: Kernel, A: Any, B: Any, V: Array, width: int) -> Array:
     return map_tiles(lambda A: k.features(A) @ inner, A, rows_per_tile(width))
 
 
+def _side() -> int:
+    return 768 if jax.default_backend() == "cpu" else 4096
+
+
+def _tiles(B: Any, V: Array) -> tuple[Any, Array]:
+    points, real = stack_tiles(B, _side())
+    return points, stack_tiles(V, _side())[0] * real[:, :, None]
+
+
+def _contract(K: Array, V: Array, axis: int, mapped: bool) -> Array:
+    """`K @ V` for `axis` 1, and `K.T @ V` for 0."""
+    if V.shape[1] > 1 or mapped:
+        return K @ V if axis else (V.T @ K).T
+    # For one vector, XLA runs this up to 6 times faster than `@`.
+    return jnp.sum(K * (V.T if axis else V), axis=axis)[:, None]
+
+
 def _tiled(k: Kernel, A: Any, B: Any, V: Array, mapped: bool) -> Array:
-    side = 512 if jax.default_backend() == "cpu" else 4096
-    columns, real = stack_tiles(B, side)
-    weights = stack_tiles(V, side)[0] * real[:, :, None]
+    tiles = _tiles(B, V)
 
     def rows(A: Any) -> Array:
         def add(total: Array, tile: tuple[Any, Array]) -> tuple[Array, None]:
-            K, V = k.block(A, tile[0]), tile[1]
-            if V.shape[1] > 1 or mapped:
-                return total + K @ V, None
-            # This fuses with the kernel's own arithmetic, and `@` does not: up to 6 times faster.
-            return total + jnp.sum(K * V.T, axis=1, keepdims=True), None
+            return total + _contract(k.block(A, tile[0]), tile[1], 1, mapped), None
 
         start = jnp.zeros((count(A), V.shape[1]))
-        return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), start, (columns, weights))[0]
+        return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), start, tiles)[0]
 
-    return map_tiles(rows, A, side)
+    return map_tiles(rows, A, _side())
+
+
+def _folded(k: Kernel, A: Any, V: Array, mapped: bool) -> Array:
+    """`_tiled` for a symmetric matrix, with each tile used for its mirror image too."""
+    tiles = _tiles(A, V)
+    number = count(tiles)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def both_ways(pair: Any) -> tuple[Array, Array]:
+        (A, V), (B, W) = pair
+        K = k.block(A, B)
+        return _contract(K, W, 1, mapped), _contract(K, V, 0, mapped)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def add_diagonal(total: Array, shift: Array) -> tuple[Array, None]:
+        partners = jax.tree.map(lambda x: jnp.roll(x, shift, axis=0), tiles)
+        own, mirrored = jax.lax.map(both_ways, (tiles, partners))
+        share = jnp.where(2 * shift % number == 0, 0.5, 1)  # such a diagonal is its own mirror
+        return total + share * (own + jnp.roll(mirrored, -shift, axis=0)), None
+
+    total, _ = jax.lax.scan(add_diagonal, jnp.zeros_like(tiles[1]), jnp.arange(number // 2 + 1))
+    return jax.lax.collapse(total, 0, 2)[: len(V)]

@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 import kmjax as km
 
 RNG = np.random.default_rng(0)
-X, Y, V = RNG.normal(size=(601, 10)), RNG.normal(size=(1027, 10)), RNG.normal(size=(1027, 2))
+X, Y, V = RNG.normal(size=(801, 10)), RNG.normal(size=(1027, 10)), RNG.normal(size=(1027, 2))
 SMALL, B = X[:150, :2], V[:150]
 
 
@@ -30,6 +30,16 @@ def test_matvec_over_ragged_tiles(precision):
     assert_allclose(km.matvec(k, X, V, Y), K @ V, atol=precision(1e-3, 1e-11))
     column = km.matvec(km.RBF(2.0), X, pd.Series(V[:, 0]), Y)
     assert_allclose(column, rbf(X, Y, 2) @ V[:, 0], atol=precision(1e-4, 1e-11))
+
+
+@pytest.mark.parametrize(("n", "columns"), [(3100, 1), (3900, 2)])
+def test_symmetric_matvec_over_odd_and_even_numbers_of_tiles(n, columns):
+    x, V = np.linspace(0, 5, n)[:, None], RNG.normal(size=(n, columns))
+    product = lambda lengthscale: km.matvec(km.RBF(lengthscale), x, V)
+    value, pull_back = jax.vjp(product, 1.0)
+    K = rbf(x, x, 1)
+    assert_allclose(value, K @ V, atol=1e-10)
+    assert_allclose(*pull_back(V), np.sum(V * (K * (x - x.T) ** 2 @ V)))
 
 
 def test_matvec_gradients_equal_the_dense_ones():
@@ -90,7 +100,7 @@ def test_a_solve_that_does_not_converge():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: km.matvec(km.RBF(), X, V), r"V must have shape \(601,\)"),
+        (lambda: km.matvec(km.RBF(), X, V), r"V must have shape \(801,\)"),
         (lambda: km.solve(km.RBF(), [1, 2], [1, np.nan], 0.1), "b is not finite at row 1"),
         (lambda: km.solve(km.RBF(), [1, 2], [1.0, 2.0], -0.1), "non-negative"),
         (lambda: km.Iterative(rank=0), "rank"),
