@@ -76,7 +76,9 @@ def _measure(contender: Contender, options: dict[str, Any], x64: bool) -> Run | 
     peak = max(peak, _peak_mb())
     flat = [np.asarray(part).ravel() for part in parts]
     sample = [x[np.random.default_rng(0).integers(x.size, size=20_000)] for x in flat]
-    return Run(min(times[1:]), times[0], peak, max(rise - sum(x.nbytes for x in flat) / 2**20, 0), sample)
+    return Run(
+        min(times[1:]), times[0], peak, max(rise - sum(x.nbytes for x in flat) / 2**20, 0), sample
+    )
 
 
 def race(

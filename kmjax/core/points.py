@@ -87,32 +87,33 @@ def plain(X: Any) -> Any:
     return jax.tree.map(bare, X, is_leaf=is_field)
 
 
+def cast(points: Any, integers: type, booleans: type) -> Any:
+    """Plain points with their integers and their booleans as these types. Masks stay boolean."""
+
+    def leaf(x: Any) -> Any:
+        if isinstance(x, Padded):
+            return Padded(jax.tree.map(leaf, x.values), x.mask.astype(bool))
+        whole = jnp.issubdtype(x.dtype, jnp.integer)
+        return x.astype(booleans if x.dtype == bool else integers if whole else float)
+
+    return jax.tree.map(leaf, points, is_leaf=lambda x: isinstance(x, Padded))
+
+
 def apply(fn: Callable[..., T], *points: Any) -> T:
     """`fn(*points)`, with integers and booleans passed as floats unless `fn` needs them whole.
 
     Integer arithmetic wraps and boolean sums saturate, both in silence, so floats come first. An
     index or a bit operation refuses floats while it is traced, and then gets integers.
     """
-    is_padded = lambda x: isinstance(x, Padded)
-
-    def cast(integers: Any, booleans: Any) -> Any:
-        def leaf(x: Any) -> Any:
-            if is_padded(x):
-                return Padded(jax.tree.map(leaf, x.values), x.mask.astype(bool))
-            whole = jnp.issubdtype(x.dtype, jnp.integer)
-            return x.astype(booleans if x.dtype == bool else integers if whole else float)
-
-        return jax.tree.map(leaf, points, is_leaf=is_padded)
-
     attempts = [(float, float), (float, bool), (int, bool), (int, int)]
-    by_types = {str(jax.tree.map(jnp.result_type, cast(*a))): a for a in attempts}
+    by_types = {str(jax.tree.map(jnp.result_type, cast(points, *a))): a for a in attempts}
     *earlier, last = by_types.values()
     for attempt in earlier:
         try:
-            return fn(*cast(*attempt))
+            return fn(*cast(points, *attempt))
         except (TypeError, IndexError, ValueError):
             continue
-    return fn(*cast(*last))
+    return fn(*cast(points, *last))
 
 
 def scalar(value: Any, what: str, remedy: str) -> Array:

@@ -39,6 +39,8 @@ def show(x: Any) -> str:
     if eqx.is_array(x):
         hidden = isinstance(x, jax.core.Tracer) or x.size > _SHOWN
         return f"{x.dtype}{list(x.shape)}" if hidden else show(np.asarray(x).tolist())
+    if x is ...:
+        return "..."
     if isinstance(x, float):
         return f"{x:.6g}"
     return getattr(x, "__name__", None) or repr(x)

@@ -69,15 +69,16 @@ def diagnose_information(k: Any) -> Diagnosis:
     return Diagnosis(mass, findings.mean_score, rank, findings.error, size, problem)
 
 
-def diagnose(k: Kernel) -> Any:
+def diagnose(k: Kernel, X: Any = None) -> Any:
     """The figures that say whether a kernel from a log-density is sound; it prints readably.
 
     A Fisher kernel gives `mass`, `mean_score`, `rank`, `error` and `problem`, also where its
-    self-checks fail. A composite kernel gives the diagnosis of the one such kernel in it, or a
-    list if there are several. A kernel takes part by defining `diagnosis()`.
+    self-checks fail. A likelihood kernel gives its effective number of nodes, for the worst of its
+    points `X` if given. A composite kernel gives the diagnosis of the one such kernel in it, or a
+    list if there are several.
     """
     has_one = lambda node: isinstance(node, Kernel) and hasattr(node, "diagnosis")
-    found = [x.diagnosis() for x in jax.tree.leaves(as_kernel(k), is_leaf=has_one) if has_one(x)]
+    found = [x.diagnosis(X) for x in jax.tree.leaves(as_kernel(k), is_leaf=has_one) if has_one(x)]
     if not found:
         raise TypeError(
             f"diagnose needs a kernel from a log-density, such as km.Fisher, but this "

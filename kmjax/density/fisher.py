@@ -25,6 +25,7 @@ from kmjax.density.routes import choose_route
 from kmjax.density.sources import Identity, Known, Source
 from kmjax.density.whitened import Options, whitened
 from kmjax.numerics.checks import operation
+from kmjax.numerics.devices import require_memory
 
 _CHOICES = """A log-density does not say where its mass lies, so choose one:
   km.Continuous(lower, upper)          the integral under the model
@@ -106,8 +107,8 @@ class Fisher(Kernel):
         log_density, source = from_numpyro(build, theta, key, options.pop("num_samples", 10_000))
         return cls(log_density, theta, source, **options)
 
-    def diagnosis(self) -> Diagnosis:
-        """The figures that `km.diagnose` reports."""
+    def diagnosis(self, X: Any = None) -> Diagnosis:
+        """The figures that `km.diagnose` reports. They do not depend on `X`."""
         return diagnose_information(self)
 
     @property
@@ -146,4 +147,5 @@ def _information(k: Fisher) -> Array:
     require_domains(k)
     prepared = whitened(*unwrap(k).parts())
     matrix = prepared.information
+    require_memory((prepared.model.size,) * 2, "The information", "Score fewer parameters.")
     return matrix if matrix.ndim == 2 else matrix * jnp.eye(prepared.model.size)

@@ -14,6 +14,7 @@ from kmjax.core.batches import Padded, as_batch
 from kmjax.core.holding import hold_function, release
 from kmjax.core.parameters import parameters, require_domains, unwrap
 from kmjax.core.points import apply, plain, scalar
+from kmjax.density.indices import require_in_range
 from kmjax.numerics.checks import operation, require_rows
 from kmjax.numerics.tiling import count, map_tiles, rows_per_tile, take
 from kmjax.numerics.transforms import any_mapped
@@ -57,6 +58,8 @@ class Model(eqx.Module):
             if _runs(lambda: fn(x, theta)):
                 raise TypeError(f"{_CONTRACT}, but it runs only with them swapped.") from error
             raise
+        if getattr(x, "shape", None) == getattr(value, "shape", None) == (1,):
+            value = value[0]  # a scalar model on a batch of one column, as scikit-learn passes
         return scalar(value, "log_density", f"{_CONTRACT}: sum over its coordinates.")
 
     def log_probs(self, X: Any) -> Array:
@@ -83,12 +86,18 @@ class Model(eqx.Module):
         return values, jnp.concatenate(columns, axis=1)
 
     def points(self, X: Any) -> Any:
-        """The batch as the log-density will see it, with padding that cannot spoil a score.
+        """The batch as the log-density will see it, checked."""
+        X = self._with_safe_padding(plain(X))
+        fn, theta = release(self.log_density), release(jax.lax.stop_gradient(self.theta))
+        require_in_range(lambda x: fn(theta, x), X)
+        return X
+
+    def _with_safe_padding(self, X: Any) -> Any:
+        """A plain batch, with padding that cannot spoil a score.
 
         A masked-out item still sends NaN into the gradient if it is NaN or lies outside the
         support. NaN becomes 0 and, if the model cannot take 0, padding repeats a real item.
         """
-        X = plain(X)
         is_padded = lambda x: isinstance(x, Padded)
         sequences = [x for x in jax.tree.leaves(X, is_leaf=is_padded) if is_padded(x)]
         if not sequences or not count(X):

@@ -6,15 +6,11 @@ from kmjax.density.diagonal import diagonal
 from kmjax.density.model import Model
 from kmjax.density.sources import Identity, Known, Source
 from kmjax.density.structured import Structured
-from kmjax.density.whitened import Options, whitened
+from kmjax.density.whitened import TOO_LARGE, Options, whitened
 from kmjax.density.woodbury import woodbury
 from kmjax.numerics.devices import require_memory
 
 _SMALL = 1024  # up to this many parameters, plain scores are quickest to compile and to run
-_REMEDY = (
-    'Use structure="diagonal", or damping > 0 with an information from fewer points than '
-    "parameters, which needs no such matrix; km.project shortens the features of either."
-)
 
 
 def choose_route(model: Model, source: Source, options: Options) -> Kernel:
@@ -25,14 +21,12 @@ def choose_route(model: Model, source: Source, options: Options) -> Kernel:
     given = isinstance(source, Identity | Known)
     if not given and options.diagonal and options.normalized:
         return diagonal(model, source, options.damping)
-    if not given and not options.diagonal:
-        if options.damping is not None and one_centre:
-            measure = source.measure(model)
-            if (length := measure.length) < model.size:
-                what = "The Gram matrix of the information's points"
-                require_memory((length, length), what, "Use fewer points. " + _REMEDY, copies=4)
-                return woodbury(model, source, measure, options.damping, options.normalized)
-        require_memory((model.size, model.size), "The full information", _REMEDY, copies=12)
+    if not given and not options.diagonal and options.damping is not None and one_centre:
+        measure = source.measure(model)
+        if (length := measure.length) < model.size:
+            what = "The Gram matrix of the information's points"
+            require_memory((length, length), what, "Use fewer points. " + TOO_LARGE, copies=4)
+            return woodbury(model, source, measure, options.damping, options.normalized)
     k = whitened(model, source, options)
     if k.factor.ndim == 2 or not one_centre:
         return k

@@ -9,16 +9,22 @@ from jax import Array
 
 from kmjax.core.kernel import FeatureKernel, Kernel
 from kmjax.core.parameters import require_semidefinite
+from kmjax.core.printing import call
 from kmjax.density.conditional import Conditional
 from kmjax.density.model import Model, require_support
 from kmjax.density.soundness import Findings, Verdict, converged, examine, relevance
 from kmjax.density.sources import Finite, Identity, Known, Measure, Source, group_means
 from kmjax.density.supports import Adaptive, Continuous, Counts
 from kmjax.numerics.checks import require, require_rows
+from kmjax.numerics.devices import require_memory
 from kmjax.numerics.tiling import count, map_tiles, rows_per_tile
 from kmjax.numerics.transforms import safe_rsqrt, tangent_only
 from kmjax.numerics.whitening import Rows, whiten_diagonal, whiten_matrix, whiten_rows
 
+TOO_LARGE = (
+    'Use structure="diagonal", or damping > 0 with an information from fewer points than '
+    "parameters, which needs no such matrix; km.project shortens the features of either."
+)
 _OUTSIDE = (
     "The point at row {} lies outside the support that was given as the information. Drop the "
     "point or widen the support."
@@ -49,6 +55,9 @@ class Whitened(FeatureKernel):
     rank: Array | None = None
     approximate: bool = eqx.field(static=True, default=False)  # damped or cut to its diagonal
     conditional_centre: bool = eqx.field(static=True, default=False)
+
+    def __repr__(self) -> str:
+        return call("Fisher", self.model.log_density, self.model.theta, ...)
 
     def prepare(self) -> Kernel:
         return self
@@ -96,6 +105,8 @@ def examined(model: Model, source: Source, options: Options) -> tuple[Whitened, 
         factor, information, rank = _from_value(value, model.size, options.diagonal, damping)
         return Whitened(model, factor, information, rank=rank, approximate=approximate), Findings()
 
+    if not options.diagonal:
+        require_memory((model.size, model.size), "The full information", TOO_LARGE, copies=12)
     measure, centres = source.measure(model), None
     if not options.normalized:
         measure, centres = _self_normalized(model, measure)

@@ -25,6 +25,7 @@ from kmjax.core.holding import floats
 from kmjax.core.parameters import unwrap
 from kmjax.models.clustering import cluster
 from kmjax.numerics.checks import operation, require_rows
+from kmjax.numerics.tiling import map_tiles
 from kmjax.numerics.transforms import any_mapped, epsilon, float_type, safe_rsqrt, safe_sqrt
 
 __all__ = ["fisher_vectors", "fit", "from_sklearn", "information", "log_density", "sample"]
@@ -175,17 +176,14 @@ def _flat(tree: Theta) -> Array:
 def _mean_scores(theta: Theta, bags: _Pieces, factor: Array) -> tuple[Array, Array]:
     """For each bag, the log-density and the flat score times `factor`, per descriptor."""
 
-    def add(totals: Any, item: tuple[Padded, Array]) -> tuple[Any, None]:
-        piece, owner = item
-        value, score = jax.value_and_grad(log_density)(theta, piece)
-        mean = lambda total, term: total.at[owner].add(term / jnp.maximum(bags.sizes[owner], 1))
-        return jax.tree.map(mean, totals, (value, _flat(score) * factor)), None
+    def one(item: tuple[Padded, Array]) -> tuple[Array, Array]:
+        value, score = jax.value_and_grad(log_density)(theta, item[0])
+        return value / item[1], _flat(score) * (factor / item[1])
 
-    zeros = jnp.zeros(len(bags.sizes)), jnp.zeros((len(bags.sizes), len(factor)))
-    if not len(bags.owners):
-        return zeros
-    step = jax.checkpoint(add, prevent_cse=False)
-    return jax.lax.scan(step, zeros, (bags.pieces, bags.owners))[0]
+    items = bags.pieces, jnp.maximum(bags.sizes[bags.owners], 1)
+    limit = max(2 * _LONGEST // max(bags.pieces.mask.shape[1], 1), 1)
+    means = map_tiles(jax.vmap(one), items, limit)
+    return jax.tree.map(lambda x: jax.ops.segment_sum(x, bags.owners, len(bags.sizes)), means)
 
 
 def fisher_vectors(theta: Theta, bags: Any, improved: bool = False) -> Array:

@@ -2,7 +2,9 @@
 
 from kmjax.ops.approximations import nystrom, random_features
 from kmjax.ops.dense import diag, distance, features, gram
+from kmjax.ops.derivatives import gradient_gram
 from kmjax.ops.freezing import freeze
+from kmjax.ops.logs import log_gram
 from kmjax.ops.products import matvec
 from kmjax.ops.projection import project
 from kmjax.ops.solving import Iterative, solve
@@ -13,7 +15,9 @@ __all__ = [
     "distance",
     "features",
     "freeze",
+    "gradient_gram",
     "gram",
+    "log_gram",
     "matvec",
     "nystrom",
     "project",

@@ -195,6 +195,18 @@ def test_point_outside_the_support():
         km.gram(km.Fisher(poisson, 3.0, km.Empirical([1, 2, -1])), [1])
 
 
+def test_a_label_out_of_range_is_not_clamped():
+    k = km.Fisher(softmax, np.zeros(3), km.Identity())
+    with pytest.raises(ValueError, match="index out of range at row 2"):
+        km.gram(k, [1, 2, 3])
+    assert np.isnan(jax.jit(km.gram)(k, np.array([1, 2, 3]))).all()
+
+
+def test_a_scalar_model_takes_one_column():
+    k = km.Fisher(poisson, 3.0, km.Known(1 / 3))
+    assert_allclose(km.gram(k, [[1], [7]]), np.outer([-2, 4], [-2, 4]) / 3)
+
+
 def test_network_as_theta_and_plain_transforms():
     net = eqx.nn.MLP(2, "scalar", 3, 1, activation=jnp.tanh, key=KEY)
     k = km.Fisher(lambda net, x: net(x), net, km.Identity())

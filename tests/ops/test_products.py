@@ -92,7 +92,7 @@ def test_solve_has_implicit_gradients():
 
 def test_a_solve_that_does_not_converge():
     solve = lambda: km.solve(km.RBF(0.3), SMALL, B, 1e-6, method=km.Iterative(max_steps=3, rank=2))
-    with pytest.raises(ValueError, match="residual of.*did not converge"):
+    with pytest.raises(ValueError, match=r"residual of.*did not converge"):
         solve()
     assert np.isnan(jax.jit(solve)()).all()
 
