@@ -3,6 +3,8 @@
 import argparse
 import importlib
 
+from bench.chart import draw
+
 PARTS = (
     "gram",
     "composite",
@@ -18,7 +20,11 @@ PARTS = (
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench")
     parser.add_argument("parts", nargs="*", metavar="NAME", help=f"any of {', '.join(PARTS)}")
-    names = parser.parse_args().parts or PARTS
+    parser.add_argument("--chart", default="bench.png", help="where to save the chart")
+    arguments = parser.parse_args()
+    names = arguments.parts or PARTS
     if unknown := set(names) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()}; choose from {', '.join(PARTS)}")
     rows = [row for name in names for row in importlib.import_module(f"bench.{name}").main() or ()]
+    if rows := [row for row in rows if sum(map(bool, row.runs.values())) > 1]:
+        draw(rows, arguments.chart)

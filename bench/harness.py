@@ -62,7 +62,7 @@ def _measure(contender: Contender, options: dict[str, Any], x64: bool) -> Run | 
     except ImportError:
         return None
     times, peak, before = [], 0.0, 0.0
-    while len(times) < 2 or (len(times) < 16 and sum(times[1:]) < 3):
+    while len(times) < 2 or (len(times) < 16 and sum(times[1:]) < 1.5):
         parts = None
         if len(times) == 1:
             peak = _peak_mb()

@@ -34,10 +34,8 @@ def cholesky(n):
 
 
 def main():
-    for n in 25_000, 50_000, 100_000:
+    for n in 50_000, 100_000:
         race(f"matvec and its gradient, n = {n}", {"kmjax": gradient}, tolerance=0, n=n)
     both = {"iterative": iterative, "Cholesky": cholesky}
-    race("regression, n = 10000, float64", both, tolerance=1e-8, x64=True, n=10_000)
-    race(
-        "regression, n = 100000, float64", {"iterative": iterative}, tolerance=0, x64=True, n=10**5
-    )
+    race("regression, n = 8000, float64", both, tolerance=1e-8, x64=True, n=8000)
+    race("regression, n = 100000, float32", {"iterative": iterative}, tolerance=0, n=10**5)

@@ -124,14 +124,16 @@ def embedding(k: km.Kernel, X: Any, labels: Any = None, *, ax: Axes | None = Non
     if len(K) < 2:
         raise ValueError("An embedding needs at least two points.")
     values, vectors = np.linalg.eigh(K - K.mean(axis=0) - K.mean(axis=1)[:, None] + K.mean())
-    points = (vectors * np.sqrt(_resolved(values)))[:, [-1, -2]]
+    x, y = (vectors * np.sqrt(_resolved(values))).T[[-1, -2]]
     names, classes = _classes(np.zeros(len(K)) if labels is None else labels, len(K))
     ax = _axes(ax, xlabel="first component", ylabel="second component")
     if len(names) > 10 and np.issubdtype(names.dtype, np.number):
-        ax.figure.colorbar(ax.scatter(*points.T, c=names[classes], s=14), ax=ax)
+        ax.figure.colorbar(ax.scatter(x, y, c=names[classes], s=14), ax=ax)
         return ax
     for i, name in enumerate(names):
-        ax.scatter(*points[classes == i].T, s=14, marker="os^D"[i // 10 % 4], label=str(name))
+        ax.scatter(
+            x[classes == i], y[classes == i], s=14, marker="os^D"[i // 10 % 4], label=str(name)
+        )
     if labels is not None:
         ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return ax

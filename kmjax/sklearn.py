@@ -18,6 +18,7 @@ from jax import Array
 
 import kmjax as km
 from kmjax.core.batches import as_batch
+from kmjax.core.holding import floats
 from kmjax.core.kernel import as_kernel
 from kmjax.core.parameters import leaves, require_domains
 from kmjax.extras import needs
@@ -92,7 +93,7 @@ class _HoldsKernel:
                 raise ValueError(f"Invalid parameter {name!r}. Choose from {[*self.get_params()]}.")
             values[names[name]] = np.asarray(value, float)
         if any(not np.array_equal(value, self.get_params()[n]) for n, value in params.items()):
-            _check_domains(kernel := structure.unflatten(values))
+            _check_domains(kernel := jax.tree.unflatten(structure, values))
             self.kernel = kernel
         return self
 
@@ -146,15 +147,15 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
     @theta.setter
     @_in_float64
     def theta(self, theta: np.ndarray) -> None:
-        self.kernel = _on_host(km.unconstrain(self.kernel)[1](theta))
+        self.kernel = _on_host(km.unconstrain(self.kernel)[1](floats(theta)))
 
     @property
     @_in_float64
     def bounds(self) -> np.ndarray:
         """Those of `theta`: a positive value stays within 1e-5 to 1e5, or near its start."""
         arrays = split(self.kernel)[0]
-        reach = [np.log(1e5) if leaf.domain.bounded else np.inf for leaf in leaves(arrays)]
-        reach = np.repeat(reach, [free.size for free in jax.tree.leaves(to_free(arrays))])
+        limits = [np.log(1e5) if leaf.domain.bounded else np.inf for leaf in leaves(arrays)]
+        reach = np.repeat(limits, [free.size for free in jax.tree.leaves(to_free(arrays))])
         far = np.abs(self.theta) > reach + 1e-6
         return np.where(far, self.theta, 0)[:, None] + np.outer(reach, [-1, 1])
 

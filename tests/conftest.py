@@ -3,6 +3,23 @@ import pytest
 
 jax.config.update("jax_enable_x64", True)
 
+# These spend their time compiling, and compile 40% faster without XLA's optimisations.
+UNOPTIMISED = ("tests/density/", "tests/learn/", "tests/test_docs.py", "tests/test_testing.py")
+
+
+def pytest_addoption(parser):
+    text = "also run the slow tests, and compile every test with full optimisation"
+    parser.addoption("--thorough", action="store_true", help=text)
+
+
+@pytest.fixture(autouse=True)
+def effort(request):
+    thorough = request.config.getoption("--thorough")
+    if request.node.get_closest_marker("slow") and not thorough:
+        pytest.skip("slow: run with --thorough")
+    quick = not thorough and request.node.nodeid.startswith(UNOPTIMISED)
+    jax.config.update("jax_disable_most_optimizations", quick)
+
 
 @pytest.fixture
 def float32():

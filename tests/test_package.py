@@ -71,6 +71,7 @@ def test_every_public_name_has_a_docstring(name):
         assert doc and not doc.startswith(f"{public}("), public
 
 
+@pytest.mark.slow
 def test_the_demo_beats_the_published_accuracy(float32, capsys):
     runpy.run_module("kmjax.demo", run_name="__main__")
     accuracy = re.search(r"Test accuracy: ([\d.]+)%.*96\.2%", capsys.readouterr().out)

@@ -59,6 +59,7 @@ def test_gaussian_process_with_nothing_to_train():
     assert_allclose(*(GaussianProcessRegressor(k).fit(X, Y).predict(X / 2) for k in (ours, theirs)))
 
 
+@pytest.mark.slow
 def test_grid_search_in_two_processes():
     scales = np.array([0.1, 0.7, 9.0])
     model = KernelRidge(kernel=SklearnKernel(km.RBF()))

@@ -32,7 +32,7 @@ class Static(eqx.Module):
         # A jitted function, such as jnp.tanh, does not pickle by itself, but its name does.
         if not isinstance(self.value, types.FunctionType):
             with contextlib.suppress(AttributeError, ImportError, ValueError):
-                name = f"{self.value.__module__}:{self.value.__qualname__}"
+                name = f"{self.value.__module__}:{self.value.__name__}"
                 if not name.startswith("__main__") and pkgutil.resolve_name(name) is self.value:
                     return _imported, (name,)
         return Static, (self.value,)

@@ -30,8 +30,8 @@ def main() -> None:
     # An utterance of any length becomes its score: how it would change the model. The information
     # of the model's own draws puts all directions on one scale. `freeze` computes it once.
     say("Building the Fisher kernel from the model's log-density")
-    fisher = km.Fisher(hmm.log_density, theta, km.Sampled(hmm.sampler(X), sample_key))
-    fisher = km.freeze(fisher)
+    information = km.Sampled(hmm.sampler(X), sample_key)
+    fisher = km.freeze(km.Fisher(hmm.log_density, theta, information))
 
     # An RBF on the direction of the whitened score. On the training set, dropping the score's
     # length raises the marginal likelihood by 500, and more than 3 states lower it.

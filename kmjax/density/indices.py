@@ -29,7 +29,7 @@ def require_in_range(log_density: Callable[[Any], Array], X: Any) -> None:
         good = map_tiles(jax.vmap(in_range), X, rows_per_tile(1))
         require(
             good,
-            "The log-density uses an index out of range at row {}, so that point lies outside the "
-            "model's support. Labels count from 0. To clamp on purpose, use jnp.clip.",
+            "The point at row {} lies outside the model's support: as an index, it is out of "
+            "range. Labels count from 0. To clamp on purpose, use jnp.clip.",
             jnp.argmin(good),
         )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax.core.batches import as_batch, match
-from kmjax.core.holding import hold, hold_function, release
+from kmjax.core.holding import hold, hold_function, hold_key, release
 from kmjax.core.parameters import parameters, reference
 from kmjax.density.model import Model
 from kmjax.numerics.refinement import Rule
@@ -162,10 +162,8 @@ class Sampled(Source):
 
     def __init__(self, sampler: Callable[[Array, Any], Any], key: Array, num_samples: int = 10_000):
         self.sampler = hold_function(sampler, "sampler")
-        if not isinstance(key, jax.Array):
-            raise TypeError(f"key must be a JAX key such as jax.random.key(0), got {key!r}.")
-        self.key = hold(key)
-        if isinstance(num_samples, float) and num_samples.is_integer():
+        self.key = hold_key(key)
+        if num_samples == int(num_samples):
             num_samples = int(num_samples)
         self.num_samples = operator.index(num_samples)
         if self.num_samples < 1:

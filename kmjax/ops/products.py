@@ -78,7 +78,7 @@ def multiply(k: Kernel, A: Any, B: Any, V: Array, mapped: bool = False) -> Array
         return _thin(k, A, B, V, int(width))
     if A is B and n > 4 * _side() and device_count() == 1:
         return _folded(k, A, V, mapped)
-    return map_devices(lambda A, rest: _tiled(rest[0], A, *rest[1:], mapped), A, (k, B, V))
+    return map_devices(lambda A, rest: _tiled(rest[0], A, rest[1], rest[2], mapped), A, (k, B, V))
 
 
 def _thin(k: Kernel, A: Any, B: Any, V: Array, width: int) -> Array:

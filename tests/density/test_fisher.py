@@ -197,7 +197,7 @@ def test_point_outside_the_support():
 
 def test_a_label_out_of_range_is_not_clamped():
     k = km.Fisher(softmax, np.zeros(3), km.Identity())
-    with pytest.raises(ValueError, match="index out of range at row 2"):
+    with pytest.raises(ValueError, match=r"row 2 lies outside.*out of range"):
         km.gram(k, [1, 2, 3])
     assert np.isnan(jax.jit(km.gram)(k, np.array([1, 2, 3]))).all()
 
@@ -217,6 +217,7 @@ def test_network_as_theta_and_plain_transforms():
     assert jax.tree.structure(jax.grad(lambda k: km.gram(k, X).sum())(k)) == jax.tree.structure(k)
 
 
+@pytest.mark.slow
 def test_working_memory_does_not_grow_with_the_samples():
     def temporary_bytes(number):
         k = km.Fisher(location, np.zeros(50), km.Sampled(draw_vector, KEY, number))

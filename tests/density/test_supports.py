@@ -316,6 +316,7 @@ def test_two_coordinates(name, theta, expected):
     assert_allclose(km.information(k), expected, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_three_coordinates_with_every_kind_of_bound(float32):
     def log_density(t, x):
         first = stats.expon.logpdf(x[0], scale=t[0]) + normal(x[1], t[1] + x[0])

@@ -32,6 +32,7 @@ def test_value_and_gradient_are_right_to_sampling_error(precision):
     assert_allclose(gradient, slope, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_second_derivative():
     second = jax.jacfwd(jax.grad(evidence, 1), 1)
     assert_allclose(second(0.8, 0.1, ROUGH), second(0.8, 0.1, "direct"), rtol=0.03)

@@ -39,6 +39,7 @@ def test_virtual_devices():
     run_together([])
 
 
+@pytest.mark.slow
 def test_two_processes():
     if not host_name_is_loopback():
         pytest.skip("CPU collectives listen on the host's name, which is not loopback here")
