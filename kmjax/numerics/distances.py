@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kmjax.numerics.tiling import pairwise, take
@@ -14,6 +15,7 @@ from kmjax.numerics.transforms import any_mapped, epsilon, tangent_only
 
 _FUSED_DIMENSIONS = 8  # up to here, direct differences cost no more than writing the result
 _SMALL = 2**19  # below this n x m x d, the matmul does not repay its compile time
+_MIRRORED = 512  # from this dimension, half a matmul in tiles beats a whole one on a CPU
 _REPAIR_ROWS = 8
 
 
@@ -81,7 +83,7 @@ def squared_distances(
     centre = jax.lax.stop_gradient(Coordinates(_finite(B.high).mean(axis=0)))
     a, b = difference(A, centre) * scale, difference(B, centre) * scale
     a2, b2 = jnp.sum(a * a, axis=1), jnp.sum(b * b, axis=1)
-    expanded = lambda: (a2[:, None] + b2) - 2 * (a @ b.T)
+    expand = lambda products: (a2[:, None] + b2) - 2 * products
 
     roundoff = (2 + math.sqrt(dim) / 4) * epsilon()
     tolerance = 4e-6 if epsilon() > 1e-10 else 2e-13
@@ -97,13 +99,30 @@ def squared_distances(
     else:
         # r^2 f'(r^2) < 0.4 f(0) for every profile f that is valid in all dimensions.
         closest = 0.4 * roundoff / tolerance
-        value = _repair(*fixed((expanded(), a2, b2, A, B, scale)), unsafe, roundoff, closest)
+        mirrored = A is B and dim >= _MIRRORED and n >= 1024 and jax.default_backend() == "cpu"
+        squares = expand(_mirrored_products(fixed(a)) if mirrored else a @ b.T)
+        value = _repair(*fixed((squares, a2, b2, A, B, scale)), unsafe, roundoff, closest)
     tiled = lambda: pairwise(lambda s, t: jnp.sum(_scaled_square(difference(s, t), scale)), A, B)
-    return value + tangent_only(jax.lax.cond(unsafe, tiled, expanded))
+    return value + tangent_only(jax.lax.cond(unsafe, tiled, lambda: expand(a @ b.T)))
 
 
 def _scaled_square(u: Array, scale: Array) -> Array:
     return jnp.square(u * scale)
+
+
+def _mirrored_products(a: Array, side: int = 256) -> Array:
+    """`a @ a.T`, from the tiles on and above the diagonal. The last tile overlaps its neighbour."""
+    starts = np.minimum(np.arange(0, len(a), side), len(a) - side)
+    rows = lambda start: jax.lax.dynamic_slice_in_dim(a, start, side)
+
+    def fill(products: Array, corner: Array) -> tuple[Array, None]:
+        i, j = corner
+        tile = rows(i) @ rows(j).T
+        products = jax.lax.dynamic_update_slice(products, tile, (i, j))
+        return jax.lax.dynamic_update_slice(products, tile.T, (j, i)), None
+
+    corners = starts[np.transpose(np.triu_indices(len(starts)))]
+    return jax.lax.scan(fill, jnp.zeros((len(a), len(a))), corners)[0]
 
 
 def _finite(x: Array) -> Array:

@@ -29,6 +29,13 @@ def test_gram_is_accurate_and_symmetric(precision, n, d):
         assert_allclose(km.distance(km.Linear(), X), cdist(X, X), rtol=precision(1e-5, 1e-12))
 
 
+def test_mirrored_tiles(float32):
+    X = clouds(1100, 512)[3]
+    K = km.gram(km.Matern(nu=0.5), X)
+    assert_allclose(K[::9], np.exp(-cdist(X[::9], X)), atol=1e-5)
+    assert_array_equal(K, K.T)
+
+
 @pytest.mark.parametrize("d", [3, 17])
 def test_gradients_under_jit(float32, d):
     scales = np.linspace(0.5, 1.5, d)
