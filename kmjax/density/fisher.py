@@ -138,7 +138,9 @@ def information(k: Kernel) -> Array:
     The kernel's `structure` and `damping` are applied.
     """
     if not isinstance(k, Fisher):
-        raise TypeError(f"information needs a km.Fisher kernel, got {type(k).__name__}.")
+        raise TypeError(
+            f"information needs a km.Fisher kernel, not frozen or composed, got {type(k).__name__}."
+        )
     return _information(k)
 
 

@@ -88,7 +88,8 @@ class Periodic(PositiveStationary):
     def frequency_weights(self, key: Array, number: int, dim: int) -> Array:
         """A 1 for each of `frequencies`, with the derivatives of its probability ratio."""
         counts, rate = self._counts(key, number, dim)
-        return jnp.exp(tangent_only(jnp.sum(counts * jnp.log(rate) - rate, axis=(0, 2))))
+        # Not one sum over both axes: its gradient sums a wide broadcast, which JAX 0.10 gets wrong.
+        return jnp.exp(tangent_only(counts.sum(axis=0) @ jnp.log(rate) - 2 * rate.sum()))
 
 
 def _components(values: Any, name: str) -> list[Any]:
