@@ -64,8 +64,7 @@ def main():
     rows, gains = [], []
     for bits in 32, 64:
         for dim in 3, 16, 64, 784:
-            # Above 64 dimensions these two hold all n x n x d differences: 53 GB or more.
-            direct = {"GPJax": gpjax, "tinygp": tinygp} if dim <= 64 else {}
+            direct = {"GPJax": gpjax, "tinygp": tinygp}
             peers = {"scikit-learn": sklearn, "GPyTorch": gpytorch, "matmul": matmul}
             row = race(
                 f"gram, d = {dim}, float{bits}",
@@ -79,8 +78,8 @@ def main():
             best = min(
                 (row.runs[name].seconds for name in direct if row.runs[name]), default=math.inf
             )
-            gains += [best / row.runs["kmjax"].seconds] * math.isfinite(best)
+            gains += [best / row.runs["kmjax"].seconds] * (math.isfinite(best) and dim <= 64)
     if gains:
         mean = statistics.geometric_mean(gains)
-        print(f"\nGeometric mean over the faster of GPJax and tinygp: {mean:.1f}x")
+        print(f"\nGeometric mean for d <= 64, over the faster of GPJax and tinygp: {mean:.1f}x")
     return rows
