@@ -29,6 +29,7 @@ pickle.dump(grams, sys.stdout.buffer)
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_imports_no_extra_and_reads_pickles(float32):
     key, sequences = jax.random.key(0), km.pad([[0, 1, 1], [1, 0]])
     theta = hmm.initialize(key, sequences, 1, num_symbols=2)

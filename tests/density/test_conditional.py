@@ -46,6 +46,7 @@ def logit_gram(beta):
 
 
 @pytest.mark.parametrize(("log_density", "normalized"), [(linear, True), (energy, False)])
+@pytest.mark.slow
 def test_continuous_response_far_from_zero(float32, log_density, normalized):
     theta = {"beta": 300 * BETA, "sigma": 2.0}
     y = X @ theta["beta"] + np.linspace(-3, 3, 20)
@@ -63,6 +64,7 @@ def test_sampled_response(log_density, normalized):
     assert_allclose(K[20:, 20:], K[:20, :20])
 
 
+@pytest.mark.slow
 def test_unnormalised_classifier_and_its_gradient():
     def total(beta):
         source = km.Conditional(X, km.Finite([0, 1]))

@@ -80,7 +80,9 @@ def test_units_of_the_parameters_do_not_matter(precision):
     assert_allclose(km.gram(k, data), expected, atol=precision(1e-5, 1e-10) * expected.max())
 
 
-@pytest.mark.parametrize(("n", "extra"), [(60, 0), (20_000, 130)])
+@pytest.mark.parametrize(
+    ("n", "extra"), [(60, 0), pytest.param(20_000, 130, marks=pytest.mark.slow)]
+)
 def test_uncentred_year_in_float32(float32, n, extra):
     rng = np.random.default_rng(1)
     x = np.c_[np.ones(n), rng.integers(1990, 2021, n), rng.normal(size=(n, extra))].astype("f4")
@@ -130,6 +132,7 @@ def test_gradient_in_theta_is_never_stale(precision):
 
 
 @pytest.mark.parametrize("logits", [[0.0, 0.0, 0.0], [0.3, -1.1, 2.0]])
+@pytest.mark.slow
 def test_features_have_true_derivatives_at_repeated_and_zero_eigenvalues(logits):
     features = lambda t: km.features(km.Fisher(softmax, t, km.Finite([0, 1, 2])), [0, 1, 2])
     check_grads(features, (jnp.array(logits),), order=2, modes=["fwd"], eps=1e-5)

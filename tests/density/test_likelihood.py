@@ -154,6 +154,7 @@ def test_padded_sequences():
     assert_allclose(K[0, 1], truth.poisson.pmf([[1], [2], [3]], [1, 2]).prod(axis=0).mean())
 
 
+@pytest.mark.slow
 def test_density_over_a_pytree():
     log_density = lambda theta, x: normal(theta["mean"], x[0]) + poisson(theta["rate"], x[1])
     log_prior = lambda t: normal_prior(0.5, t["mean"]) + 2 * jnp.log(t["rate"]) - 2 * t["rate"]

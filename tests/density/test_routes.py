@@ -73,6 +73,7 @@ def assert_stages(k, K, tolerance=1e-10):
     assert_close(gaps, (norms[:, None] + norms - 2 * K)[:12, 12:], tolerance)
 
 
+@pytest.mark.slow
 def test_factored_and_tiled_leaves_together_give_the_products_of_the_scores(monkeypatch):
     # The general leaves of Y are held, and those of X are made again in tiles.
     monkeypatch.setattr(structured, "_HELD", 8 * 227)

@@ -244,6 +244,7 @@ def test_invariance_and_mean_diagonal_at_random_parameters(precision, seed):
         assert_allclose(WEIGHTS @ np.diag(K), 2, rtol=tolerance)
 
 
+@pytest.mark.slow
 def test_gradients_under_jit_and_vmap_follow_the_mass_and_a_kink():
     def log_density(kind, theta, x):
         z = jnp.abs(x - theta[0]) / theta[1]
@@ -270,6 +271,7 @@ def test_gradient_of_a_count_model():
     assert_allclose(jax.grad(lambda k: k(1, 7))(k).theta, 2 / 9, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_unnormalised_model_and_gradients_in_theta_and_a_bound():
     def log_density(theta, x):
         return theta["offset"] - ((x - theta["mu"]) / theta["sigma"]) ** 2 / 2
@@ -311,6 +313,7 @@ plane = menu(
         ("kinks", (0.3, 7), np.eye(2)),
     ],
 )
+@pytest.mark.slow
 def test_two_coordinates(name, theta, expected):
     k = plane(km.Continuous([-np.inf] * 2), name, theta)
     assert_allclose(km.information(k), expected, rtol=1e-6, atol=1e-6)

@@ -64,6 +64,7 @@ def test_diabetes(precision):
     assert -result.loss >= -478.42628 - precision(2e-3, 0)  # scikit-learn's, from the same start
 
 
+@pytest.mark.slow
 def test_a_fisher_kernels_theta_learns_from_labels():
     X, species = load_iris(return_X_y=True)
 

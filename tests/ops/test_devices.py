@@ -35,6 +35,7 @@ def host_name_is_loopback():
     return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
 
 
+@pytest.mark.slow
 def test_virtual_devices():
     run_together([])
 

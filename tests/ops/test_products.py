@@ -42,6 +42,7 @@ def test_symmetric_matvec_over_odd_and_even_numbers_of_tiles(n, columns):
     assert_allclose(*pull_back(V), np.sum(V * (K * (x - x.T) ** 2 @ V)))
 
 
+@pytest.mark.slow
 def test_matvec_gradients_equal_the_dense_ones():
     k = 0.0 * km.Linear() + 2 * km.RBF(np.linspace(1, 3, 10))
     free = lambda k, X, V: jnp.sin(km.matvec(k, X, V, Y)).sum()
