@@ -121,7 +121,7 @@ def _mirrored_products(a: Array, side: int = 256) -> Array:
         products = jax.lax.dynamic_update_slice(products, tile, (i, j))
         return jax.lax.dynamic_update_slice(products, tile.T, (j, i)), None
 
-    corners = starts[np.transpose(np.triu_indices(len(starts)))]
+    corners = jnp.asarray(starts[np.transpose(np.triu_indices(len(starts)))])
     return jax.lax.scan(fill, jnp.zeros((len(a), len(a))), corners)[0]
 
 
