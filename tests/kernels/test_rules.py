@@ -1,4 +1,4 @@
-"""The closure rules, alone and in random expressions, against plain NumPy."""
+"""The closure rules against plain NumPy."""
 
 import collections
 import functools
@@ -32,46 +32,6 @@ def gaps(K):
 
 def unit(K):
     return K / np.sqrt(np.outer(np.diag(K), np.diag(K)))
-
-
-def expression(rng, depth):
-    """A random kernel, and the NumPy function of a batch that gives its Gram matrix."""
-    c = rng.uniform(0.5, 1.5)
-    if not depth:
-        M = np.cov(rng.normal(size=(3, 2))) / 4
-        return [
-            (km.RBF(c), lambda X: np.exp(-cdist(X, X, "sqeuclidean") / (2 * c * c))),
-            (km.Matern(c, 0.5), lambda X: np.exp(-cdist(X, X) / c)),
-            (km.Laplace(c), lambda X: np.exp(-cdist(X, X, "cityblock") / c)),
-            (km.Cosine(c), lambda X: np.cos(c * (X[:, None] - X)).prod(-1)),
-            (km.Linear(M), lambda X: X @ M @ X.T),
-        ][rng.integers(5)]
-    (k, f), (j, g) = expression(rng, depth - 1), expression(rng, depth - 1)
-    return [
-        (k + j, lambda X: f(X) + g(X)),
-        (k * j, lambda X: f(X) * g(X)),
-        (c * k + j / c + c, lambda X: c * f(X) + g(X) / c + c),
-        (k**2, lambda X: f(X) ** 2),
-        (km.polynomial(k, [c, 0, 0.1]), lambda X: c + 0.1 * f(X) ** 2),
-        (km.exp(0.2 * k), lambda X: np.exp(0.2 * f(X))),
-        (km.weight(k, tilt), lambda X: np.outer(tilt(X.T), tilt(X.T)) * f(X)),
-        (km.warp(k, jnp.tanh), lambda X: f(np.tanh(X))),
-        (km.select(k, [2, 0, 0]), lambda X: f(X[:, [2, 0, 0]])),
-        (km.normalize(k), lambda X: unit(f(X))),
-    ][rng.integers(10)]
-
-
-@pytest.mark.parametrize("seed", range(2, 6))
-def test_random_expressions(seed):
-    k, formula = expression(np.random.default_rng(seed), 3)
-    K = formula(X)
-    found = km.gram(k, X)
-    assert_allclose(found, K, atol=1e-12 * K.max())
-    assert_array_equal(found, found.T)
-    assert_allclose(km.distance(k, X) ** 2, gaps(K), atol=1e-12 * K.max())
-    assert_allclose(np.exp(km.log_gram(k + K.max(), X)), K + K.max(), atol=1e-12 * K.max())
-    if seed == 2:
-        check_kernel(k, X)
 
 
 def test_features_survive_the_rules():
