@@ -15,6 +15,7 @@ PARTS = (
     "vectors",
     "network",
     "families",
+    "waiting",
 )
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 
 import kmjax as km
+from kmjax._runtime.precision import epsilon
 from kmjax.extras import needs
 from kmjax.learn.fitting import Fit
-from kmjax.numerics.transforms import epsilon
 
 with needs("plot"):
     from matplotlib import pyplot

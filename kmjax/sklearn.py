@@ -17,14 +17,14 @@ import numpy as np
 from jax import Array
 
 import kmjax as km
-from kmjax.core.batches import as_batch
-from kmjax.core.holding import floats
-from kmjax.core.kernel import as_kernel
-from kmjax.core.parameters import leaves, require_domains
+from kmjax._runtime.operations import operation
+from kmjax._runtime.precision import floats, unrounded
+from kmjax._runtime.tiling import take
+from kmjax.data.batches import as_batch
 from kmjax.extras import needs
+from kmjax.kernel import as_kernel, traits_of
 from kmjax.learn.free import split, to_free
-from kmjax.numerics.checks import operation
-from kmjax.numerics.tiling import take
+from kmjax.params.domains import leaves, require_domains
 
 with needs("sklearn"):
     from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -45,7 +45,9 @@ def _in_float64(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _on_host(kernel: Any) -> Any:
     """`kernel` with NumPy leaves, which keep their digits in a process that has x64 off."""
-    return jax.tree.map(lambda x: np.asarray(x) if eqx.is_inexact_array(x) else x, kernel)
+    return jax.tree.map(
+        lambda x: np.asarray(unrounded(x)) if eqx.is_inexact_array(x) else x, kernel
+    )
 
 
 def _names(kernel: Any) -> dict[str, int]:
@@ -136,7 +138,7 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
 
     def is_stationary(self) -> bool:
         """Whether the kernel is known to depend only on the difference of two points."""
-        return self.kernel.isotropic or hasattr(self.kernel, "frequencies")
+        return traits_of(self.kernel).stationary
 
     @property
     @_in_float64
@@ -202,7 +204,7 @@ class KernelFeatures(
     def fit(self, X: Any, y: Any = None) -> Self:
         """Do the kernel's set-up work."""
         X, kernel = self._read(X, reset=True), as_kernel(self.kernel)
-        if not kernel.finite:
+        if not traits_of(kernel).use_features:
             kernel = km.nystrom(kernel, X, self.rank)
         self.kernel_ = _on_host(km.freeze(kernel))
         self._n_features_out = km.features(self.kernel_, take(as_batch(X), slice(1))).shape[1]

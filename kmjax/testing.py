@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax.core.batches import as_batch, is_field
-from kmjax.core.kernel import Kernel, as_kernel, ready
-from kmjax.core.parameters import Leaf, leaves
-from kmjax.numerics.checks import operation
-from kmjax.numerics.tiling import count, take
-from kmjax.numerics.transforms import epsilon, float_type
+from kmjax._runtime.precision import Wide, epsilon, float_type, in_working_precision
+from kmjax._runtime.tiling import count, take
+from kmjax.data.batches import as_batch, is_field
+from kmjax.kernel import Kernel, as_kernel, replace_all, traits_of
 from kmjax.ops.dense import diag, distance, features, gram
+from kmjax.params.domains import Leaf, leaves
 
 __all__ = ["check_kernel"]
 
@@ -30,7 +29,8 @@ def check_kernel(k: Kernel, X: Any, *, gradients: bool = True) -> None:
     A few tens of points suffice. Tolerances follow the precision, so float64 is the sharper test.
     Turn off `gradients` for `Sampled` information, whose gradient agrees only to sampling error.
     """
-    k, X = as_kernel(k), as_batch(X)
+    # The points are checked in the working precision, as the user's own `jit` would pass them.
+    k, X = as_kernel(k), replace_all(as_batch(X), Wide, lambda x: in_working_precision(x.value))
     if count(X) < 2:
         raise ValueError(f"check_kernel needs at least 2 points, got {count(X)}.")
     K = np.asarray(gram(k, X), float)
@@ -58,12 +58,12 @@ def check_kernel(k: Kernel, X: Any, *, gradients: bool = True) -> None:
     squares = np.add.outer(np.diag(K), np.diag(K)) - 2 * K
     found = np.square(distance(k, X))
     agree(found, squares, np.add.outer(size**2, size**2), "distance differs from the Gram matrix")
-    if _is_finite(k):
+    if traits_of(k).use_features:
         F = np.asarray(features(k, X), float)
         agree(F @ F.T, K, scale, "The features differ from the Gram matrix")
 
     if any(map(is_field, jax.tree.leaves(X, is_leaf=is_field))):
-        # The row of a data frame, or of finer numbers than JAX's, exists only as a batch of one.
+        # The row of a data frame exists only as a batch of one.
         one = lambda x: jax.tree.map(lambda leaf: leaf[None], x)
         entry: Any = lambda k, s, t: gram(k, one(s), one(t))[0, 0]
     else:
@@ -77,9 +77,6 @@ def check_kernel(k: Kernel, X: Any, *, gradients: bool = True) -> None:
 
 def _place(flags: np.ndarray) -> tuple[int, ...]:
     return tuple(np.argwhere(flags)[0].tolist())
-
-
-_is_finite = operation(lambda k: ready(k).finite)
 
 
 def _path(leaf: Leaf, rng: np.random.Generator) -> Callable[[Array], Array]:

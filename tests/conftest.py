@@ -3,22 +3,20 @@ import pytest
 
 jax.config.update("jax_enable_x64", True)
 
-# These spend their time compiling, and compile 40% faster without XLA's optimisations.
-UNOPTIMISED = ("tests/density/", "tests/learn/", "tests/test_docs.py", "tests/test_testing.py")
-
 
 def pytest_addoption(parser):
-    text = "also run the slow tests, and compile every test with full optimisation"
-    parser.addoption("--thorough", action="store_true", help=text)
+    parser.addoption("--thorough", action="store_true", help="also run the slow tests")
 
 
-@pytest.fixture(autouse=True)
-def effort(request):
-    thorough = request.config.getoption("--thorough")
-    if request.node.get_closest_marker("slow") and not thorough:
+def pytest_configure(config):
+    """Most of the time goes to compiling, so all workers and later runs share what is compiled."""
+    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--thorough"):
         pytest.skip("slow: run with --thorough")
-    quick = not thorough and request.node.nodeid.startswith(UNOPTIMISED)
-    jax.config.update("jax_disable_most_optimizations", quick)
 
 
 @pytest.fixture

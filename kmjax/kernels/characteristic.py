@@ -1,95 +1,84 @@
 """Kernels that are a characteristic function of `s - t`, the user's own among them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax.core.holding import hold_function, release
-from kmjax.core.parameters import POSITIVE, hyperparameter, unwrap
-from kmjax.core.points import scalar
-from kmjax.core.radial import PositiveStationary, Stationary
-from kmjax.numerics.checks import operation
-from kmjax.numerics.criteria import is_smooth, require_characteristic, require_polya
-from kmjax.numerics.distances import Coordinates, difference, reduce_coordinates
-from kmjax.numerics.special import magnitude
-from kmjax.numerics.tiling import pairwise
+from kmjax._linalg.distances import Coordinates, difference, reduce_coordinates
+from kmjax._linalg.special import magnitude
+from kmjax._runtime.holding import Held, hold_function, release
+from kmjax._runtime.operations import operation
+from kmjax._runtime.tiling import pairwise
+from kmjax._runtime.transforms import fixed
+from kmjax.data.batches import Batch
+from kmjax.data.calling import apply, scalar
+from kmjax.kernel import Kernel
+from kmjax.kernels.criteria import is_smooth, require_characteristic, require_polya
+from kmjax.params.domains import POSITIVE, hyperparameter, unwrap
+from kmjax.plans.base import Cusps, Plan, Traits
+from kmjax.plans.stationary import PositiveStationary, Separable, Stationary
 
 
-class Separable(Stationary):
-    """A product over the coordinates of `1 - drop`, where `drop` is right near 0."""
-
-    def operands(self, A: Coordinates, B: Coordinates) -> tuple[Any, ...]:
-        """The two batches whose differences `drop` takes, then its per-coordinate parameters."""
-        raise NotImplementedError
-
-    def drop(self, u: Array, *params: Array) -> Array:
-        raise NotImplementedError
-
-    def factor(self, u: Array, *params: Array) -> Array:
-        return 1 - self.drop(u, *params)
-
-    def block(self, A: Coordinates, B: Coordinates) -> Array:
-        return reduce_coordinates(self.factor, *self.operands(A, B), product=True)
-
-    def gaps(self, A: Coordinates, B: Coordinates) -> Array:
-        term = lambda *args: jnp.log1p(-jnp.minimum(self.drop(*args), 0.5))
-        log = reduce_coordinates(term, *self.operands(A, B))
-        return 2 * jnp.where(log > -0.5, -jnp.expm1(log), 1 - self.block(A, B))
-
-
-class Laplace(PositiveStationary):
+class Laplace(Kernel):
     """`exp(-sum(abs(s - t) / lengthscale))`. For the Euclidean norm use `Matern(nu=0.5)`."""
 
     lengthscale: Array = hyperparameter(POSITIVE, default=1.0)
 
-    def logs(self, A: Coordinates, B: Coordinates) -> Array:
-        return -reduce_coordinates(
-            lambda u, scale: magnitude(u) * scale, A, B, 1 / self.lengthscale
-        )
+    def _plan(self) -> Plan:
+        return _Laplace(self.lengthscale)
+
+
+class _Laplace(PositiveStationary):
+    lengthscale: Array
 
     @property
-    def has_cusp(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return Traits(stationary=True, smooth=False, spectrum=self.waves)
 
-    def frequencies(self, key: Array, number: int, dim: int) -> Array:
-        """Draws from the kernel's spectral measure."""
-        return jax.random.cauchy(key, (number, dim)) / self.lengthscale
+    def logs(self, A: Coordinates, B: Coordinates) -> Array:
+        term = lambda u, scale: magnitude(u) * scale
+        return -reduce_coordinates(term, A, B, 1 / self.lengthscale)
+
+    def frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+        return jax.random.cauchy(key, shape, jnp.float32) / self.lengthscale
 
 
-def _one_number(held: Any, what: str, remedy: str) -> Callable[[Array], Array]:
+def _one_number(held: Held, what: str, remedy: str) -> Callable[[Array], Array]:
     fn = release(held)
-    return lambda u: scalar(jnp.squeeze(jnp.asarray(fn(u))), what, remedy)
+    return lambda u: scalar(jnp.squeeze(jnp.asarray(apply(fn, u))), what, remedy)
 
 
-class Cusps(NamedTuple):
-    """Part of an embedding: 1 for each point if the kernel has a cusp in their dimension."""
-
-    found: Array
-
-
-class Bochner(Stationary):
+class Bochner(Kernel):
     """`psi((s - t) / lengthscale)`, for a real characteristic function `psi` of a vector.
 
     Each call checks numerically that `psi` is 1 at 0, even, and positive semi-definite on probe
     points in the data's dimension. That is evidence, not proof.
     """
 
-    psi: Any
+    psi: Held
     lengthscale: Array = hyperparameter(POSITIVE)
 
     def __init__(self, psi: Callable[[Array], Array], lengthscale: Any = 1.0):
         self.psi = hold_function(psi, "psi")
         self.lengthscale = lengthscale
 
+    def _plan(self) -> Plan:
+        return _Bochner(self.psi, self.lengthscale)
+
+
+class _Bochner(Stationary):
+    psi: Held
+    lengthscale: Array
+
     def _function(self) -> Callable[[Array], Array]:
         remedy = "It takes a vector u: reduce over the coordinates, as in jnp.prod(jnp.cos(u))."
         return _one_number(self.psi, "psi", remedy)
 
-    def embed(self, X: Any) -> Any:
-        A, psi = super().embed(X), jax.lax.stop_gradient(self)._function()
+    def embed(self, X: Batch) -> Any:
+        A, psi = super().embed(X), fixed(self)._function()
         n, dim = A.high.shape
         require_characteristic(psi, dim)
         return A, Cusps(jnp.broadcast_to(~is_smooth(psi, dim), n).astype(A.high.dtype))
@@ -110,14 +99,14 @@ class Bochner(Stationary):
         return pairwise(entry, A, B)
 
 
-class Polya(Separable):
+class Polya(Kernel):
     """`g(abs(s - t) / lengthscale)`, multiplied over the coordinates.
 
     By Polya's criterion this is a kernel if `g(0) = 1` and, from 0 on, `g` is continuous,
     non-negative, decreasing and convex. Each condition is checked numerically.
     """
 
-    g: Any
+    g: Held
     lengthscale: Array = hyperparameter(POSITIVE)
 
     def __init__(self, g: Callable[[Array], Array], lengthscale: Any = 1.0):
@@ -125,13 +114,18 @@ class Polya(Separable):
         self.lengthscale = lengthscale
         _check_polya(unwrap(self.g))
 
-    def prepare(self) -> "Polya":
-        require_polya(_profile(jax.lax.stop_gradient(self.g)))
-        return self
+    def _plan(self) -> Plan:
+        _check_polya(self.g)
+        return _Polya(self.g, self.lengthscale)
+
+
+class _Polya(Separable):
+    g: Held
+    lengthscale: Array
 
     @property
-    def has_cusp(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return Traits(stationary=True, smooth=False)
 
     def operands(self, A: Coordinates, B: Coordinates) -> tuple[Any, ...]:
         return A, B, self.lengthscale
@@ -144,10 +138,10 @@ class Polya(Separable):
         return 1 - self.factor(u, *params)
 
 
-def _profile(g: Any) -> Callable[[Array], Array]:
+def _profile(g: Held) -> Callable[[Array], Array]:
     return jnp.vectorize(_one_number(g, "g", "It takes one non-negative number."))
 
 
 @operation
-def _check_polya(g: Any) -> None:
-    require_polya(_profile(jax.lax.stop_gradient(g)))
+def _check_polya(g: Held) -> None:
+    require_polya(_profile(fixed(g)))

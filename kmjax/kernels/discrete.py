@@ -5,40 +5,72 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax.core.kernel import FeatureKernel
-from kmjax.core.points import vectors
-from kmjax.core.radial import Stationary
-from kmjax.kernels.series import Exp
-from kmjax.numerics.checks import require_rows
-from kmjax.numerics.distances import Coordinates, reduce_coordinates
-from kmjax.numerics.monomials import outer
+from kmjax._linalg.distances import Coordinates, reduce_coordinates
+from kmjax._linalg.monomials import outer
+from kmjax._runtime.checks import require_rows
+from kmjax._runtime.island import on_island
+from kmjax.data.batches import Batch
+from kmjax.data.points import vectors
+from kmjax.kernel import Kernel
+from kmjax.kernels.series import Exponential
+from kmjax.plans.base import Embedding, Plan, Traits
+from kmjax.plans.features import Features
+from kmjax.plans.stationary import Stationary
+
+# Rounding an ordinary float64 number to float32 moves it by less than this.
+_ROUNDING = 1e-6
 
 
-class Delta(Stationary):
+class Delta(Kernel):
     """1 where `s == t`, and 0 elsewhere. Repeated points are equal, so this is not noise."""
 
-    def embed(self, X: Any) -> Coordinates:
+    def _plan(self) -> Plan:
+        return _Delta()
+
+
+class _Delta(Stationary):
+    @property
+    def traits(self) -> Traits:
+        return Traits(stationary=True, smooth=False)
+
+    def embed(self, X: Batch) -> Coordinates:
+        """The same number is equal in float32 and in float64, but large labels keep all digits."""
         high, low = super().embed(X)
-        # A batch keeps such small remainders only if its other points need theirs.
-        return Coordinates(high, None if low is None else jnp.where(jnp.abs(low) > 1e-6, low, 0))
+        if on_island.value:
+            single = jax.lax.reduce_precision(high, exponent_bits=8, mantissa_bits=23)
+            high, low = single, high - single
+        return Coordinates(
+            high, None if low is None else jnp.where(jnp.abs(low) > _ROUNDING, low, 0)
+        )
 
     def block(self, A: Coordinates, B: Coordinates) -> Array:
         equal = lambda u: jnp.where(jnp.isnan(u), jnp.nan, (u == 0).astype(u.dtype))
         return reduce_coordinates(equal, A, B, product=True)
 
-    @property
-    def has_cusp(self) -> bool:
-        return True
+
+class Subset(Kernel):
+    """`2^|A & B|`, the number of subsets that two sets share, on vectors from `indicators`.
+
+    It has a feature for each subset. Large overlaps overflow: use `log_gram` or `normalize`.
+    """
+
+    def _plan(self) -> Plan:
+        return _Subsets((_Overlap(),), math.log(2))
 
 
-class _Overlap(FeatureKernel):
+class _Overlap(Features):
     """The number of items that two indicator vectors share."""
 
-    def embed(self, X: Any) -> Array:
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(smooth=False)
+
+    def embed(self, X: Batch) -> Array:
         X = vectors(X)
         bad = (X != 0) & (X != 1)
         require_rows(
@@ -50,30 +82,15 @@ class _Overlap(FeatureKernel):
         return jnp.where(bad, jnp.nan, X)
 
 
-class Subset(Exp):
-    """`2^|A & B|`, the number of subsets that two sets share, on vectors from `indicators`.
-
-    It has a feature for each subset. Large overlaps overflow: use `log_gram` or `normalize`.
-    """
-
-    def __init__(self) -> None:
-        self.kernels = (_Overlap(),)
-
-    def __repr__(self) -> str:
-        return "Subset()"
-
+class _Subsets(Exponential):
     @property
-    def rate(self) -> float:
-        return math.log(2)
-
-    @property
-    def has_cusp(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return super().traits._replace(has_features=True)
 
     def combine(self, values: Sequence[Array]) -> Array:
         return 2.0 ** values[0]
 
-    def features(self, A: Any) -> Array:
+    def features(self, A: Embedding) -> Array:
         choices = jnp.stack([jnp.ones_like(A[0].T), A[0].T], axis=2)
         return functools.reduce(outer, choices, jnp.ones((len(A[0]), 1)))
 

@@ -7,28 +7,40 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax.core.holding import hold_function
-from kmjax.core.kernel import FeatureKernel, Kernel
-from kmjax.core.parameters import SEMIDEFINITE, hyperparameter, unwrap
-from kmjax.core.points import vectors
+from kmjax._linalg.special import matrix_root
+from kmjax._runtime.holding import Held, hold_function
+from kmjax._runtime.transforms import tangent_only
+from kmjax.data.batches import Batch
+from kmjax.data.points import vectors
+from kmjax.kernel import Kernel
 from kmjax.kernels.maps import map_points
-from kmjax.numerics.special import matrix_root
-from kmjax.numerics.transforms import tangent_only
+from kmjax.params.domains import SEMIDEFINITE, hyperparameter, unwrap
+from kmjax.plans.base import FEATURES, Plan, Traits
+from kmjax.plans.features import Features
 
 
-class FeatureMap(FeatureKernel):
+class FeatureMap(Kernel):
     """`<phi(s), phi(t)>`, where `phi` maps a point to a number, an array or a pytree of them."""
 
-    phi: Any
+    phi: Held
 
     def __init__(self, phi: Callable[[Any], Any]):
         self.phi = hold_function(phi, "phi")
 
-    def embed(self, X: Any) -> Array:
-        return vectors(map_points(self.phi, X))
+    def _plan(self) -> Plan:
+        return _Dot(self.phi)
 
 
-class Linear(FeatureKernel):
+class _Dot(Features):
+    """The inner product of the points, or of their images under `phi`."""
+
+    phi: Held = None
+
+    def embed(self, X: Batch) -> Array:
+        return vectors(X if self.phi is None else map_points(self.phi, X))
+
+
+class Linear(Kernel):
     """`s' M t`, for a symmetric positive semi-definite `matrix` M, by default the identity.
 
     M may be singular. It is a hyperparameter, which training keeps semi-definite.
@@ -41,23 +53,20 @@ class Linear(FeatureKernel):
         if len(shape) != 2 or shape[0] != shape[1]:
             raise ValueError(f"Linear.matrix must be a square matrix, got shape {shape}.")
 
-    def prepare(self) -> Kernel:
+    def _plan(self) -> Plan:
         if self.matrix is None:
-            return self
+            return _Dot()
         matrix = (self.matrix + self.matrix.T) / 2
-        return _Factored(matrix, matrix_root(matrix))
-
-    def embed(self, X: Any) -> Array:
-        return vectors(X)
+        return _Bilinear(matrix, matrix_root(matrix))
 
 
-class _Factored(Kernel):
+class _Bilinear(Plan):
     """`s' M t`, with its value from a root of M, to be symmetric, and its derivatives from M."""
 
     matrix: Array
     root: Array
 
-    def embed(self, X: Any) -> tuple[Array, Array]:
+    def embed(self, X: Batch) -> tuple[Array, Array]:
         X = vectors(X)
         if X.shape[1] != len(self.matrix):
             raise ValueError(
@@ -66,16 +75,16 @@ class _Factored(Kernel):
             )
         return X @ self.root, X
 
-    def block(self, A: Any, B: Any) -> Array:
+    def block(self, A: tuple[Array, Array], B: tuple[Array, Array]) -> Array:
         return jax.lax.stop_gradient(A[0] @ B[0].T) + tangent_only(A[1] @ self.matrix @ B[1].T)
 
-    def diagonal(self, A: Any) -> Array:
+    def diagonal(self, A: tuple[Array, Array]) -> Array:
         smooth = jnp.sum((A[1] @ self.matrix) * A[1], axis=1)
         return jax.lax.stop_gradient(jnp.sum(A[0] * A[0], axis=1)) + tangent_only(smooth)
 
     @property
-    def finite(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return FEATURES
 
-    def features(self, A: Any) -> Array:
+    def features(self, A: tuple[Array, Array]) -> Array:
         return A[0]

@@ -8,69 +8,62 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from kmjax.core.algebra import Product, Sum
-from kmjax.core.batches import Table, Unusable, Wide, as_batch
-from kmjax.core.holding import hold_function, release
-from kmjax.core.kernel import Kernel, as_kernel, finite_features
-from kmjax.core.points import apply, plain
-from kmjax.core.printing import call
-from kmjax.numerics.arithmetic import Scaled
+from kmjax._runtime.holding import Held, hold_function, release
+from kmjax._runtime.precision import Wide
+from kmjax.algebra import Product, Sum
+from kmjax.data.batches import Batch, Table, Unusable, as_batch
+from kmjax.data.calling import apply
+from kmjax.data.points import plain
+from kmjax.kernel import Kernel, as_kernel
+from kmjax.params.printing import call
+from kmjax.plans.base import Plan, Traits, require_features
+from kmjax.plans.mapped import Mapped
 
 
-def map_points(phi: Any, X: Any) -> Any:
-    """The batch of `phi(x)`, for a held function or for a prepared kernel's features."""
-    if isinstance(phi, Kernel):
-        return finite_features(phi, X)
+def map_points(phi: Held, X: Batch) -> Batch:
+    """The batch of `phi(x)`."""
     fn = release(phi)
     is_list = lambda x: isinstance(x, list)
     point = lambda x: jax.tree.map(jnp.asarray, apply(fn, x), is_leaf=is_list)
     return as_batch(jax.vmap(point)(plain(X)))
 
 
-class Mapped(Kernel):
-    """`kernel` on the images of the points. A subclass defines `images`."""
-
+class Warp(Kernel):
     kernel: Kernel
-
-    def images(self, X: Any) -> Any:
-        raise NotImplementedError
-
-    def embed(self, X: Any) -> Any:
-        return self.kernel.embed(self.images(X))
-
-    def block(self, A: Any, B: Any) -> Array:
-        return self.kernel.block(A, B)
-
-    def diagonal(self, A: Any) -> Array:
-        return self.kernel.diagonal(A)
-
-    def log_block(self, A: Any, B: Any) -> Scaled:
-        return self.kernel.log_block(A, B)
-
-    def log_diagonal(self, A: Any) -> Scaled:
-        return self.kernel.log_diagonal(A)
-
-    def gaps(self, A: Any, B: Any) -> Array:
-        return self.kernel.gaps(A, B)
-
-    @property
-    def finite(self) -> bool:
-        return self.kernel.finite
-
-    def features(self, A: Any) -> Array:
-        return self.kernel.features(A)
-
-
-class Warp(Mapped):
-    phi: Any
+    phi: Held | Kernel
 
     def __repr__(self) -> str:
         return call("warp", self.kernel, self.phi)
 
-    def images(self, X: Any) -> Any:
+    def _plan(self) -> Plan:
+        if not isinstance(self.phi, Kernel):
+            return _OnImages(self.kernel._plan(), self.phi)
+        require_features(features := self.phi._plan(), "warp")
+        return _OnFeatures(self.kernel._plan(), features)
+
+
+class _OnImages(Mapped):
+    phi: Held
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(stationary=False)
+
+    def images(self, X: Batch) -> Batch:
         return map_points(self.phi, X)
+
+
+class _OnFeatures(Mapped):
+    source: Plan
+
+    @property
+    def traits(self) -> Traits:
+        smooth = Traits.inherited(self.inner.traits, self.source.traits).smooth
+        return super().traits._replace(stationary=False, smooth=smooth)
+
+    def images(self, X: Batch) -> Batch:
+        return self.source.features(self.source.embed(X))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,21 +75,30 @@ class _Slice:
     step: int | None
 
 
-class Select(Mapped):
+class Select(Kernel):
     """`key` is a name, a position, a tuple of them, or a slice."""
 
+    kernel: Kernel
     key: Any = eqx.field(static=True)
 
     def __repr__(self) -> str:
-        return call("select", self.kernel, self._key())
+        return call("select", self.kernel, _as_given(self.key))
 
-    def _key(self) -> Any:
-        if isinstance(self.key, _Slice):
-            return slice(self.key.start, self.key.stop, self.key.step)
-        return list(self.key) if isinstance(self.key, tuple) else self.key
+    def _plan(self) -> Plan:
+        return _OnPart(self.kernel._plan(), self.key)
 
-    def images(self, X: Any) -> Any:
-        key = self._key()
+
+def _as_given(key: Any) -> Any:
+    if isinstance(key, _Slice):
+        return slice(key.start, key.stop, key.step)
+    return list(key) if isinstance(key, tuple) else key
+
+
+class _OnPart(Mapped):
+    key: Any = eqx.field(static=True)
+
+    def images(self, X: Batch) -> Batch:
+        key = _as_given(self.key)
         if isinstance(X, Unusable):
             return X
         if isinstance(X, Table):
@@ -135,13 +137,22 @@ def _labels(key: Any, labels: tuple[Any, ...], by_name: bool = False, strict: bo
     raise ValueError(f"select asks for {key!r}, which is out of range: a point has {have}.")
 
 
-class _Factor(Mapped):
+class _Factor(Kernel):
     """A kernel on one factor of a product space."""
 
+    kernel: Kernel
     index: int = eqx.field(static=True)
     total: int = eqx.field(static=True)
 
-    def images(self, X: Any) -> Any:
+    def _plan(self) -> Plan:
+        return _OnFactor(self.kernel._plan(), self.index, self.total)
+
+
+class _OnFactor(Mapped):
+    index: int = eqx.field(static=True)
+    total: int = eqx.field(static=True)
+
+    def images(self, X: Batch) -> Batch:
         if not isinstance(X, tuple) or len(X) != self.total:
             got = f"{len(X)} parts" if isinstance(X, tuple) else "no tuple"
             raise ValueError(

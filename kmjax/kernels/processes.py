@@ -10,17 +10,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax.core.kernel import Kernel, as_kernel
-from kmjax.core.parameters import POSITIVE, REAL, hyperparameter
-from kmjax.core.points import coordinates, vectors
-from kmjax.core.printing import call
+from kmjax._linalg.arithmetic import Scaled, Separation
+from kmjax._linalg.distances import Coordinates, difference, reduce_coordinates, row_distances
+from kmjax._linalg.special import magnitude, polar
+from kmjax._runtime.tiling import pairwise, take
+from kmjax._runtime.transforms import nan_unless, safe_sqrt, tangent_only
+from kmjax.data.batches import Batch
+from kmjax.data.points import coordinates, vectors
+from kmjax.kernel import Kernel, as_kernel
 from kmjax.kernels.radial import require_order, require_single
-from kmjax.kernels.weighting import Weighted
-from kmjax.numerics.arithmetic import Gaps, Scaled
-from kmjax.numerics.distances import Coordinates, difference, reduce_coordinates, squared_distances
-from kmjax.numerics.special import magnitude, polar
-from kmjax.numerics.tiling import pairwise, take
-from kmjax.numerics.transforms import safe_sqrt, tangent_only
+from kmjax.params.domains import POSITIVE, REAL, hyperparameter
+from kmjax.params.printing import call
+from kmjax.plans.base import Embedding, Plan, Traits
+from kmjax.plans.combined import Sum
+from kmjax.plans.weighted import Weighted
 
 
 class Brownian(Kernel):
@@ -29,7 +32,16 @@ class Brownian(Kernel):
     Negative times follow a second, independent motion, so the kernel is 0 across the origin.
     """
 
-    def embed(self, X: Any) -> Coordinates:
+    def _plan(self) -> Plan:
+        return _Brownian()
+
+
+class _Brownian(Plan):
+    @property
+    def traits(self) -> Traits:
+        return Traits(smooth=False)
+
+    def embed(self, X: Batch) -> Coordinates:
         return coordinates(X)
 
     def block(self, A: Coordinates, B: Coordinates) -> Array:
@@ -39,17 +51,13 @@ class Brownian(Kernel):
 
         return pairwise(entry, A.high, B.high)
 
-    def gaps(self, A: Coordinates, B: Coordinates) -> Array:
-        def along(i: int) -> Gaps:
+    def squared_distances(self, A: Coordinates, B: Coordinates) -> Array:
+        def along(i: int) -> Separation:
             a, b = take(A, (slice(None), i, None)), take(B, (None, slice(None), i))
-            return Gaps(magnitude(a.high), magnitude(b.high), magnitude(difference(a, b)))
+            return Separation(magnitude(a.high), magnitude(b.high), magnitude(difference(a, b)))
 
         sheet = functools.reduce(operator.mul, map(along, range(A.high.shape[1])))
         return sheet.unless_far(self.block(A, B))
-
-    @property
-    def has_cusp(self) -> bool:
-        return True
 
 
 class ArcCosine(Kernel):
@@ -63,30 +71,30 @@ class ArcCosine(Kernel):
         default=1, static=True, converter=lambda order: require_order(order, 2, "ArcCosine.order")
     )
 
-    def prepare(self) -> Kernel:
+    def _plan(self) -> Plan:
         return _Homogeneous(_Angular(self.order), self.order)
 
 
 class _Homogeneous(Weighted):
     order: int = eqx.field(static=True)
 
-    def weights(self, X: Any, A: Any) -> Scaled:
+    def weights(self, X: Batch, A: Embedding) -> Scaled:
         norm = polar(vectors(X))[0]
         return Scaled(jnp.sign(norm) * norm**self.order, jnp.zeros_like(norm))
 
 
-class _Angular(Kernel):
+class _Angular(Plan):
     """The arc-cosine kernel of the points' directions."""
 
     order: int = eqx.field(static=True)
 
-    def embed(self, X: Any) -> Array:
+    def embed(self, X: Batch) -> Array:
         norm, unit = polar(vectors(X))
         return jnp.where(norm[:, None] == 0, jnp.eye(1, unit.shape[1]), unit)
 
     def _chords(self, A: Array, B: Array) -> tuple[Array, Array]:
         """The squared distances to each direction and to its opposite."""
-        near = squared_distances(Coordinates(A), Coordinates(B), jnp.ones(()))
+        near = row_distances(A, B)
         if self.order:  # these are flat at opposite points, where the subtraction cancels
             return near, 4 - near
         return near, reduce_coordinates(jnp.square, Coordinates(A), Coordinates(-B))
@@ -95,16 +103,18 @@ class _Angular(Kernel):
         return _arc_cosine(self.order, *self._chords(A, B))
 
     def diagonal(self, A: Array) -> Array:
-        return (1, 1, 3)[self.order] + 0 * A.sum(axis=1)
+        return jnp.full(len(A), (1.0, 1.0, 3.0)[self.order]) * nan_unless(
+            jnp.isfinite(A).all(axis=1)
+        )
 
-    def gaps(self, A: Array, B: Array) -> Array:
+    def squared_distances(self, A: Array, B: Array) -> Array:
         chords = self._chords(A, B)
         value = jax.lax.stop_gradient(_arc_drop(self.order, *chords))
         return 2 * (value - tangent_only(_arc_cosine(self.order, *chords)))
 
     @property
-    def has_cusp(self) -> bool:
-        return self.order == 0
+    def traits(self) -> Traits:
+        return Traits(smooth=self.order > 0)
 
 
 def _arc_drop(order: int, near: Array, far: Array) -> Array:
@@ -148,9 +158,9 @@ class ChangePoint(Kernel):
         column = {} if self.column is None else {"column": self.column}
         return call("change_point", self.before, self.after, self.location, self.width, **column)
 
-    def prepare(self) -> Kernel:
-        gate = lambda k, slope: _Gate(k, self.location, slope / self.width, self.column)
-        return (gate(self.before, -1) + gate(self.after, 1)).prepare()
+    def _plan(self) -> Plan:
+        gate = lambda k, slope: _Gate(k._plan(), self.location, slope / self.width, self.column)
+        return Sum((gate(self.before, -1), gate(self.after, 1)))
 
 
 class _Gate(Weighted):
@@ -158,7 +168,7 @@ class _Gate(Weighted):
     slope: Array
     column: int | None = eqx.field(static=True)
 
-    def weights(self, X: Any, A: Any) -> Scaled:
+    def weights(self, X: Batch, A: Embedding) -> Scaled:
         u = difference(coordinates(X), Coordinates(self.location))
         dim = u.shape[1]
         if dim != 1 if self.column is None else not -dim <= self.column < dim:

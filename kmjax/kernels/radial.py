@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax.core.kernel import Kernel
-from kmjax.core.parameters import POSITIVE, Domain, hyperparameter, number, unwrap
-from kmjax.core.radial import Radial, Stationary
-from kmjax.numerics.distances import Coordinates, squared_distances
-from kmjax.numerics.matern import CLOSED_FORMS, log_matern, matern_table
-from kmjax.numerics.special import horner, log1p_minus, with_slope
-from kmjax.numerics.transforms import safe_sqrt, tangent_only
+from kmjax._linalg.distances import Coordinates, squared_distances
+from kmjax._linalg.special import horner, log1p_minus, with_slope
+from kmjax._runtime.transforms import safe_sqrt, tangent_only
+from kmjax.kernel import Kernel
+from kmjax.kernels.matern_function import CLOSED_FORMS, log_matern, matern_table
+from kmjax.params.domains import POSITIVE, Domain, hyperparameter, number, unwrap
+from kmjax.plans.base import Plan, Traits
+from kmjax.plans.stationary import Radial, Stationary
 
 
 def require_single(k: Kernel, name: str) -> None:
@@ -32,41 +33,57 @@ def require_order(order: Any, highest: int, name: str) -> int:
     return int(order)
 
 
-def _gamma_mixture(key: Array, number: int, dim: int, shape: Any, power: float) -> Array:
-    """Normal vectors, each times a power of a gamma variable of mean 1."""
+def _gamma_mixture(key: Array, shape: tuple[int, int], order: Any, power: float) -> Array:
+    """Normal vectors, each times a power of a gamma variable of this order and of mean 1."""
     first, second = jax.random.split(key)
-    log_gamma = jax.random.loggamma(second, shape, (number, 1)) - jnp.log(shape)
-    return jax.random.normal(first, (number, dim)) * jnp.exp(jnp.minimum(power * log_gamma, 40))
+    order = jnp.asarray(order, jnp.float32)
+    log_gamma = jax.random.loggamma(second, order, (shape[0], 1), jnp.float32) - jnp.log(order)
+    return jax.random.normal(first, shape, jnp.float32) * jnp.exp(
+        jnp.minimum(power * log_gamma, 40)
+    )
 
 
-class RBF(Radial):
+class RBF(Kernel):
     """`exp(-r^2 / 2)` with `r = norm((s - t) / lengthscale)`.
 
     `lengthscale` is one number or one per coordinate.
     """
 
+    lengthscale: Array = hyperparameter(POSITIVE, default=1.0)
+
+    def _plan(self) -> Plan:
+        return _Gaussian(self.lengthscale)
+
+
+class _Gaussian(Radial):
     def log_profile(self, r2: Array) -> Array:
         return -0.5 * r2
 
-    def frequencies(self, key: Array, number: int, dim: int) -> Array:
-        """Draws from the kernel's spectral measure."""
-        return jax.random.normal(key, (number, dim)) / self.lengthscale
+    def frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+        return jax.random.normal(key, shape, jnp.float32) / self.lengthscale
 
 
-class RationalQuadratic(Radial):
+class RationalQuadratic(Kernel):
     """`(1 + r^2 / (2 alpha))^-alpha` with `r = norm((s - t) / lengthscale)`."""
 
+    lengthscale: Array = hyperparameter(POSITIVE, default=1.0)
     alpha: Array = hyperparameter(POSITIVE, default=1.0)
 
     def __check_init__(self) -> None:
         require_single(self, "alpha")
 
+    def _plan(self) -> Plan:
+        return _Rational(self.lengthscale, self.alpha)
+
+
+class _Rational(Radial):
+    alpha: Array
+
     def log_profile(self, r2: Array) -> Array:
         return -self.alpha * jnp.log1p(r2 * (0.5 / self.alpha))
 
-    def frequencies(self, key: Array, number: int, dim: int) -> Array:
-        """Draws from the kernel's spectral measure."""
-        return _gamma_mixture(key, number, dim, self.alpha, 0.5) / self.lengthscale
+    def frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+        return _gamma_mixture(key, shape, self.alpha, 0.5) / self.lengthscale
 
 
 @jax.tree_util.register_static
@@ -75,16 +92,21 @@ class _Closed(float):
 
 
 def _order(nu: Any) -> Any:
-    return _Closed(nu) if isinstance(nu, numbers.Real) and nu in CLOSED_FORMS else number(nu)
+    return (
+        _Closed(nu)
+        if isinstance(nu, numbers.Real) and nu in (*CLOSED_FORMS, math.inf)
+        else number(nu)
+    )
 
 
-class Matern(Radial):
+class Matern(Kernel):
     """`2^(1 - nu) / gamma(nu) x^nu K_nu(x)` with `x = sqrt(2 nu) norm((s - t) / lengthscale)`.
 
     `nu` is any positive number, and is trained only if it is marked, as in `nu=Positive(1.5)`.
     Given as a plain number, 1/2, 3/2, 5/2 and infinity take their closed forms, which are faster.
     """
 
+    lengthscale: Array = hyperparameter(POSITIVE, default=1.0)
     nu: Any = eqx.field(
         default=1.5,
         converter=_order,
@@ -94,42 +116,41 @@ class Matern(Radial):
     def __check_init__(self) -> None:
         require_single(self, "nu")
 
-    def prepare(self) -> Kernel:
-        if isinstance(self.nu, _Closed):
-            return self
-        return _Tabulated(self.lengthscale, self.nu, matern_table(self.nu))
+    def _plan(self) -> Plan:
+        if not isinstance(self.nu, _Closed):
+            return _TabulatedMatern(self.lengthscale, self.nu, matern_table(self.nu))
+        if self.nu == math.inf:
+            return _Gaussian(self.lengthscale)
+        return _ClosedMatern(self.lengthscale, self.nu)
 
+
+class _Matern(Radial):
+    nu: Any
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(smooth=self.nu > 1)
+
+    def frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+        return _gamma_mixture(key, shape, 1.0 * self.nu, -0.5) / self.lengthscale
+
+
+class _ClosedMatern(_Matern):
     def profile(self, r2: Array) -> Array:
         return CLOSED_FORMS[self.nu].value(r2)
 
     def log_profile(self, r2: Array) -> Array:
         return CLOSED_FORMS[self.nu].log(r2)
 
-    @property
-    def has_cusp(self) -> bool:
-        return self.nu <= 1
 
-    def frequencies(self, key: Array, number: int, dim: int) -> Array:
-        """Draws from the kernel's spectral measure."""
-        if not isinstance(self.nu, _Closed):
-            return _gamma_mixture(key, number, dim, self.nu, -0.5) / self.lengthscale
-        shape, power = (1.0, 0.0) if self.nu == math.inf else (float(self.nu), -0.5)
-        return _gamma_mixture(key, number, dim, shape, power) / self.lengthscale
-
-
-class _Tabulated(Radial):
-    nu: Array = None  # type: ignore[assignment]
-    table: Array = None  # type: ignore[assignment]
+class _TabulatedMatern(_Matern):
+    table: Array
 
     def log_profile(self, r2: Array) -> Array:
         return log_matern(self.table, self.nu, r2)
 
-    @property
-    def has_cusp(self) -> Array:
-        return self.nu <= 1
 
-
-class Wendland(Stationary):
+class Wendland(Kernel):
     """Wendland's piecewise polynomial in `r = norm((s - t) / lengthscale)`, 0 from `r = 1` on.
 
     With `order` 0, 1, 2 or 3 it has `2 * order` continuous derivatives. It is the polynomial of
@@ -141,9 +162,17 @@ class Wendland(Stationary):
         default=1, static=True, converter=lambda order: require_order(order, 3, "Wendland.order")
     )
 
+    def _plan(self) -> Plan:
+        return _Wendland(self.lengthscale, self.order)
+
+
+class _Wendland(Stationary):
+    lengthscale: Array
+    order: int = eqx.field(static=True)
+
     @property
-    def has_cusp(self) -> bool:
-        return self.order == 0
+    def traits(self) -> Traits:
+        return Traits(stationary=True, smooth=self.order > 0)
 
     def _parts(self, A: Coordinates, B: Coordinates) -> tuple[Array, int]:
         base = A.high.shape[1] // 2 + self.order + 1
@@ -152,7 +181,7 @@ class Wendland(Stationary):
     def block(self, A: Coordinates, B: Coordinates) -> Array:
         return _wendland(*self._parts(A, B), self.order)
 
-    def gaps(self, A: Coordinates, B: Coordinates) -> Array:
+    def squared_distances(self, A: Coordinates, B: Coordinates) -> Array:
         r2, base = self._parts(A, B)
         near = jnp.minimum(safe_sqrt(r2), 0.5)
         # The linear terms of the two factors' logarithms cancel, unless the order is 0.

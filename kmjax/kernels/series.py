@@ -8,13 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax.core.algebra import Elementwise
-from kmjax.core.kernel import Kernel, as_kernel, gaps_of
-from kmjax.core.parameters import NON_NEGATIVE, Mark, number, unwrap
-from kmjax.core.printing import call
-from kmjax.numerics.arithmetic import Scaled
-from kmjax.numerics.monomials import monomials
-from kmjax.numerics.special import root
+from kmjax._linalg.arithmetic import Scaled
+from kmjax._linalg.monomials import monomials
+from kmjax._linalg.special import root
+from kmjax._runtime.transforms import nan_unless
+from kmjax.algebra import Composite
+from kmjax.data.batches import Batch
+from kmjax.kernel import Kernel, as_kernel
+from kmjax.params.domains import NON_NEGATIVE, Mark, number, unwrap
+from kmjax.params.printing import call
+from kmjax.plans.base import Embedding, Plan, Traits, separation
+from kmjax.plans.combined import Combined
+
+# Above this degree, a polynomial in the kernel of ordinary data may overflow float32.
+_SAFE_DEGREE = 4
 
 
 def _coefficients(values: Any) -> Any:
@@ -23,7 +30,7 @@ def _coefficients(values: Any) -> Any:
     return tuple(map(number, values)) if apart else number(values)
 
 
-class Polynomial(Elementwise):
+class Polynomial(Composite):
     coefficients: Any = eqx.field(converter=_coefficients, metadata={"domain": NON_NEGATIVE})
 
     def __check_init__(self) -> None:
@@ -39,13 +46,21 @@ class Polynomial(Elementwise):
             "polynomial", *self.kernels, [*self.coefficients] if apart else self.coefficients
         )
 
-    @property
-    def degree(self) -> int:
-        return len(unwrap(self.coefficients)) - 1
+    def _plan(self) -> Plan:
+        return _Polynomial(self._parts(), self.coefficients)
+
+
+class _Polynomial(Combined):
+    coefficients: Array | tuple[Array, ...]
 
     @property
-    def log_scaled(self) -> bool:
-        return self.degree > 4
+    def degree(self) -> int:
+        return len(self.coefficients) - 1
+
+    @property
+    def traits(self) -> Traits:
+        traits = super().traits
+        return traits._replace(leaves_range=traits.leaves_range or self.degree > _SAFE_DEGREE)
 
     def combine(self, values: Sequence[Any]) -> Any:
         *lower, top = self.coefficients if self.degree else (self.coefficients[0], jnp.zeros(()))
@@ -54,67 +69,70 @@ class Polynomial(Elementwise):
             total = total * values[0] + coefficient
         return total
 
-    def features(self, A: Any) -> Array:
-        powers = monomials(self.kernels[0].features(A[0]), self.degree)
+    def features(self, A: Embedding) -> Array:
+        powers = monomials(self.parts[0].features(A[0]), self.degree)
         return jnp.hstack([root(c) * F for c, F in zip(self.coefficients, powers, strict=True)])
 
 
-class Exp(Elementwise):
-    """`exp(rate * k)`, where a subclass may set the rate."""
-
+class Exp(Composite):
     def __repr__(self) -> str:
         return call("exp", *self.kernels)
 
-    @property
-    def rate(self) -> float:
-        return 1.0
+    def _plan(self) -> Plan:
+        return Exponential(self._parts())
+
+
+class Exponential(Combined):
+    """`exp(rate * part)`."""
+
+    rate: float = eqx.field(static=True, default=1.0)
 
     @property
-    def finite(self) -> bool:
-        return False
-
-    @property
-    def log_scaled(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return super().traits._replace(has_features=False, use_features=False, leaves_range=True)
 
     def combine(self, values: Sequence[Array]) -> Array:
-        return jnp.exp(values[0])
+        return jnp.exp(self.rate * values[0])
 
-    def log_block(self, A: Any, B: Any) -> Scaled:
-        return Scaled.exp(self.rate * self.kernels[0].block(A[0], B[0]))
+    def log_block(self, A: Embedding, B: Embedding) -> Scaled:
+        return Scaled.exp(self.rate * self.parts[0].block(A[0], B[0]))
 
-    def log_diagonal(self, A: Any) -> Scaled:
-        return Scaled.exp(self.rate * self.kernels[0].diagonal(A[0]))
+    def log_diagonal(self, A: Embedding) -> Scaled:
+        return Scaled.exp(self.rate * self.parts[0].diagonal(A[0]))
 
-    def gaps(self, A: Any, B: Any) -> Array:
-        inner = gaps_of(self.kernels[0], A[0], B[0]) * self.rate
+    def squared_distances(self, A: Embedding, B: Embedding) -> Array:
+        inner = separation(self.parts[0], A[0], B[0]) * self.rate
         high, spread = jnp.maximum(inner.left, inner.right), jnp.abs(inner.left - inner.right) / 2
         turned = -2 * jnp.exp(-spread) * jnp.expm1(-inner.squares / 2)
         return jnp.exp(high) * (jnp.square(jnp.expm1(-spread)) + turned)
 
-    def unit_diagonal(self) -> Kernel:
-        return _Gaussian(self.kernels[0], self.rate)
+    def normalized(self) -> Plan:
+        return _Gaussian(self.parts[0], self.rate)
 
 
-class _Gaussian(Kernel):
+class _Gaussian(Plan):
     """The normalised exponential of a kernel, which is a Gaussian of that kernel's distance."""
 
-    kernel: Kernel
+    inner: Plan
     rate: float = eqx.field(static=True)
 
-    def embed(self, X: Any) -> Any:
-        return self.kernel.embed(X)
+    @property
+    def traits(self) -> Traits:
+        return Traits.inherited(self.inner.traits)._replace(has_features=False, use_features=False)
 
-    def log_block(self, A: Any, B: Any) -> Scaled:
-        return Scaled.exp(-self.rate / 2 * self.kernel.gaps(A, B))
+    def embed(self, X: Batch) -> Embedding:
+        return self.inner.embed(X)
 
-    def block(self, A: Any, B: Any) -> Array:
+    def log_block(self, A: Embedding, B: Embedding) -> Scaled:
+        return Scaled.exp(-self.rate / 2 * self.inner.squared_distances(A, B))
+
+    def block(self, A: Embedding, B: Embedding) -> Array:
         return jnp.exp(self.log_block(A, B).exponent)
 
-    def diagonal(self, A: Any) -> Array:
-        return jnp.where(jnp.isnan(self.kernel.diagonal(A)), jnp.nan, jnp.ones(()))
+    def diagonal(self, A: Embedding) -> Array:
+        return jnp.ones(()) * nan_unless(~jnp.isnan(self.inner.diagonal(A)))
 
-    def gaps(self, A: Any, B: Any) -> Array:
+    def squared_distances(self, A: Embedding, B: Embedding) -> Array:
         return -2 * jnp.expm1(self.log_block(A, B).exponent)
 
 

@@ -9,43 +9,67 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax.core.kernel import Kernel
-from kmjax.core.parameters import NON_NEGATIVE, POSITIVE, Mark, hyperparameter, unwrap
-from kmjax.core.radial import PositiveStationary
-from kmjax.kernels.characteristic import Separable
+from kmjax._linalg.distances import Coordinates, squared_distances
+from kmjax._linalg.monomials import outer
+from kmjax._linalg.special import one_minus_sinc, sinc
+from kmjax._runtime.precision import float_type, in_float32
+from kmjax._runtime.transforms import tangent_only
+from kmjax.data.batches import Batch
+from kmjax.kernel import Kernel
+from kmjax.kernels.phases import angles, angles_of_period
 from kmjax.kernels.radial import RBF
-from kmjax.numerics.distances import Coordinates, squared_distances
-from kmjax.numerics.monomials import outer
-from kmjax.numerics.phases import angles, angles_of_period
-from kmjax.numerics.special import one_minus_sinc, sinc
-from kmjax.numerics.transforms import tangent_only
+from kmjax.params.domains import NON_NEGATIVE, POSITIVE, Mark, hyperparameter, unwrap
+from kmjax.plans.base import Plan, Traits, Waves
+from kmjax.plans.stationary import PositiveStationary, Separable
 
 
-class Cosine(Separable):
+class Cosine(Kernel):
     """`cos(frequency * (s - t))`, multiplied over the coordinates. It has `2^d` features."""
 
     frequency: Array = hyperparameter(NON_NEGATIVE, default=1.0)
+
+    def _plan(self) -> Plan:
+        return _Cosine(self.frequency)
+
+
+class _Cosine(Separable):
+    frequency: Array
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(has_features=True, stationary=True, spectrum=self.waves)
 
     def operands(self, A: Coordinates, B: Coordinates) -> tuple[Any, ...]:
         on_circle = lambda angle: Coordinates(jax.lax.complex(jnp.cos(angle), jnp.sin(angle)))
         return tuple(on_circle(angles(side, B, self.frequency)) for side in (A, B))
 
-    def drop(self, chord: Array, *_: Array) -> Array:
-        return (jnp.square(chord.real) + jnp.square(chord.imag)) / 2
+    def drop(self, u: Array, *params: Array) -> Array:
+        return (jnp.square(u.real) + jnp.square(u.imag)) / 2
 
     def features(self, A: Coordinates) -> Array:
         angle = angles(A, Coordinates(jnp.zeros_like(A.high)), self.frequency)
         return functools.reduce(outer, jnp.stack([jnp.cos(angle.T), jnp.sin(angle.T)], axis=2))
 
-    def frequencies(self, key: Array, number: int, dim: int) -> Array:
-        """Draws from the kernel's spectral measure."""
-        return jax.random.rademacher(key, (number, dim), float) * self.frequency
+    def frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+        is_forward = jax.random.uniform(key, shape, jnp.float32) < 0.5
+        return jnp.where(is_forward, self.frequency, -self.frequency)
 
 
-class Sinc(Separable):
+class Sinc(Kernel):
     """`sin(a u) / (a u)` with `a = frequency` and `u = s - t`, multiplied over the coordinates."""
 
     frequency: Array = hyperparameter(NON_NEGATIVE, default=1.0)
+
+    def _plan(self) -> Plan:
+        return _Sinc(self.frequency)
+
+
+class _Sinc(Separable):
+    frequency: Array
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(stationary=True, spectrum=self.waves)
 
     def operands(self, A: Coordinates, B: Coordinates) -> tuple[Any, ...]:
         return A, B, self.frequency
@@ -56,16 +80,27 @@ class Sinc(Separable):
     def drop(self, u: Array, *params: Array) -> Array:
         return one_minus_sinc(u * params[0])
 
-    def frequencies(self, key: Array, number: int, dim: int) -> Array:
-        """Draws from the kernel's spectral measure."""
-        return jax.random.uniform(key, (number, dim), minval=-1) * self.frequency
+    def frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+        return jax.random.uniform(key, shape, jnp.float32, minval=-1) * self.frequency
 
 
-class Periodic(PositiveStationary):
+class Periodic(Kernel):
     """`exp(-2 sum(sin(pi (s - t) / period)^2 / lengthscale^2))`, summed over the coordinates."""
 
     lengthscale: Array = hyperparameter(POSITIVE, default=1.0)
     period: Array = hyperparameter(POSITIVE, default=1.0)
+
+    def _plan(self) -> Plan:
+        return _Periodic(self.lengthscale, self.period)
+
+
+class _Periodic(PositiveStationary):
+    lengthscale: Array
+    period: Array
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(stationary=True, spectrum=self.waves)
 
     def logs(self, A: Coordinates, B: Coordinates) -> Array:
         # An RBF of the points wound onto circles needs no sine for each pair.
@@ -74,22 +109,26 @@ class Periodic(PositiveStationary):
         scale = jnp.tile(jnp.broadcast_to(1 / self.lengthscale, A.high.shape[1]), 2)
         return -0.5 * squared_distances(a, b, scale)
 
-    def _counts(self, key: Array, number: int, dim: int) -> tuple[Array, Array]:
+    def _counts(self, key: Array, shape: tuple[int, int]) -> tuple[Array, Array]:
         """Two Poisson counts, whose difference is the harmonic, and their rate."""
-        rate = jnp.broadcast_to(0.5 / jnp.square(self.lengthscale), dim)
-        counts = jax.random.poisson(key, jax.lax.stop_gradient(rate), (2, number, dim))
-        return counts.astype(rate.dtype), rate
+        rate = jnp.broadcast_to(0.5 / jnp.square(self.lengthscale), shape[1])
+        single_rate = jax.lax.stop_gradient(rate).astype(jnp.float32)
+        # JAX draws Poisson counts only from this kind of key.
+        key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+        with in_float32():
+            counts = jax.random.poisson(key, single_rate, (2, *shape))
+        return counts.astype(float_type()), rate
 
-    def frequencies(self, key: Array, number: int, dim: int) -> Array:
-        """Draws from the kernel's spectral measure. They are discrete: see `frequency_weights`."""
-        (up, down), _ = self._counts(key, number, dim)
+    def frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
+        (up, down), _ = self._counts(key, shape)
         return (up - down) * (2 * math.pi / self.period)
 
-    def frequency_weights(self, key: Array, number: int, dim: int) -> Array:
-        """A 1 for each of `frequencies`, with the derivatives of its probability ratio."""
-        counts, rate = self._counts(key, number, dim)
-        # Not one sum over both axes: its gradient sums a wide broadcast, which JAX 0.10 gets wrong.
-        return jnp.exp(tangent_only(counts.sum(axis=0) @ jnp.log(rate) - 2 * rate.sum()))
+    def waves(self, key: Array, number: int, X: Batch) -> Waves:
+        """The harmonics are discrete, so the lengthscale acts through their probability ratios."""
+        waves = super().waves(key, number, X)
+        counts, rate = self._counts(key, (number, self.embed(X).high.shape[1]))
+        log_ratios = tangent_only(counts.sum(axis=0) @ jnp.log(rate) - 2 * rate.sum())
+        return waves._replace(amplitudes=jnp.exp(log_ratios / 2)[None])
 
 
 def _components(values: Any, name: str) -> list[Any]:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from kmjax.core.parameters import Leaf
 from kmjax.learn.free import (
     bounds,
     free_leaf,
@@ -20,6 +19,7 @@ from kmjax.learn.free import (
     to_natural,
     within_reach,
 )
+from kmjax.params.domains import Leaf
 
 
 class ConstrainedState(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmjax.numerics.transforms import epsilon
+from kmjax._runtime.precision import epsilon
 
 _TRIALS = 25
 _LONGEST = 5.0  # the longest step in a log or a logit, whose far ends are flat traps

@@ -14,16 +14,16 @@ import optax
 from jax import Array
 from tqdm import tqdm
 
-from kmjax.core.batches import Table, as_batch, is_field
-from kmjax.core.kernel import Kernel
-from kmjax.core.parameters import is_numbers
-from kmjax.core.points import plain
+from kmjax._runtime.operations import operation
+from kmjax._runtime.precision import epsilon
+from kmjax._runtime.tiling import count, take
+from kmjax.data.batches import Table, as_batch, is_field
+from kmjax.data.points import plain
+from kmjax.kernel import Kernel
 from kmjax.learn.descent import Descent, Point, Stop, with_given_steps, with_line_search
 from kmjax.learn.free import free_vector, split
 from kmjax.learn.problem import Problem
-from kmjax.numerics.checks import operation
-from kmjax.numerics.tiling import count, take
-from kmjax.numerics.transforms import epsilon
+from kmjax.params.domains import is_numbers
 
 Batches = Iterator[tuple[Any, ...]]
 

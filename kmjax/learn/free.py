@@ -15,10 +15,11 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from kmjax.core.holding import floats
-from kmjax.core.parameters import Leaf, leaves, numeric, require_domains
-from kmjax.numerics.checks import operation
-from kmjax.numerics.transforms import epsilon, tangent_only
+from kmjax._runtime.holding import Pinned
+from kmjax._runtime.operations import operation
+from kmjax._runtime.precision import epsilon, floats
+from kmjax._runtime.transforms import tangent_only
+from kmjax.params.domains import Leaf, leaves, numeric, require_domains
 
 # A bound lies at infinity in free coordinates, so training starts this far inside it.
 MARGIN = 1e-2
@@ -124,9 +125,9 @@ def split(params: Any) -> tuple[Any, Any]:
 
 
 @operation
-def _checked_free(arrays: Any, wide: bool) -> Any:
+def _free_leaves(arrays: Any, wide: bool) -> list[Array]:
     require_domains(arrays)
-    return to_free(arrays, MARGIN if wide else epsilon())
+    return jax.tree.leaves(to_free(arrays, MARGIN if wide else epsilon()))
 
 
 def free_vector(arrays: Any, wide: bool = True) -> tuple[Array, Callable[[Array], Any]]:
@@ -134,7 +135,11 @@ def free_vector(arrays: Any, wide: bool = True) -> tuple[Array, Callable[[Array]
 
     A value on a bound moves inside by `MARGIN` if `wide`, and otherwise by a rounding.
     """
-    return ravel_pytree(_checked_free(arrays, wide))
+    is_pinned = lambda x: isinstance(x, Pinned)
+    unpinned = jax.tree.map(lambda x: None if is_pinned(x) else x, arrays, is_leaf=is_pinned)
+    return ravel_pytree(
+        jax.tree.unflatten(jax.tree.structure(arrays), _free_leaves(unpinned, wide))
+    )
 
 
 def unconstrain(params: Any) -> tuple[Array, Callable[[Array], Any]]:

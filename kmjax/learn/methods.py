@@ -1,18 +1,21 @@
 """The choice of how to solve `gram + noise`, and the way that never holds the matrix."""
 
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax.core.holding import hold, release
-from kmjax.core.kernel import Kernel
+from kmjax._linalg.krylov import Preconditioner
+from kmjax.data.batches import Batch
+from kmjax.kernel import on_float64_plans, on_plans
 from kmjax.learn.systems import TOLERANCE, Dense, Features, Predictor, System, embed_finite
-from kmjax.numerics.krylov import Preconditioner
 from kmjax.ops.products import feature_count, multiply
 from kmjax.ops.solving import Iterative, MatrixFree, noise_vector
+from kmjax.plans.base import Embedding, Plan
 
+T = TypeVar("T")
 Method = Literal["direct", "iterative"] | Iterative
 
 
@@ -25,23 +28,36 @@ def as_method(method: Method) -> Iterative | None:
     return Iterative() if method == "iterative" else None
 
 
+def by_method(fn: Callable[..., T]) -> Callable[..., T]:
+    """An operation on plans whose last argument is a method.
+
+    A direct method works in float64. An iterative one is bulk work, in the caller's precision.
+    """
+    direct, iterative = on_float64_plans(fn), on_plans(fn)
+
+    def call(*args: Any) -> T:
+        return (direct if args[-1] is None else iterative)(*args)
+
+    return call
+
+
 def build_system(
-    k: Kernel,
-    X: Any,
+    plan: Plan,
+    X: Batch,
     y: Array,
     noise: Array,
     noiseless: int,
     method: Iterative | None = None,
     tolerance: float = TOLERANCE,
 ) -> System:
-    """The cheapest system for a prepared kernel. `noiseless` points are known to have no noise."""
-    A, noise = embed_finite(k, X), noise_vector(noise, len(y))
-    m = feature_count(k, A)
+    """The cheapest system for a plan. `noiseless` points are known to have no noise."""
+    A, noise = embed_finite(plan, X), noise_vector(noise, len(y))
+    m = feature_count(plan, A)
     if m < len(y) and not 0 < noiseless <= m and (method is None or m <= method.rank):
-        return Features(k, A, y, noise, tolerance)
+        return Features(plan, A, y, noise, tolerance)
     if method is None:
-        return Dense(k, A, y, noise, tolerance)
-    return Krylov(MatrixFree.build(k, A, noise, method), y)
+        return Dense(plan, A, y, noise, tolerance)
+    return Krylov(MatrixFree.build(plan, A, noise, method), y)
 
 
 class Krylov(System):
@@ -58,11 +74,11 @@ class Krylov(System):
 
     def predictor(self) -> Predictor:
         C = self.matrix
-        return _KrylovPredictor(self.weights, hold(C.points), C.noise, C.preconditioner, C.settings)
+        return _KrylovPredictor(self.weights, C.points, C.noise, C.preconditioner, C.settings)
 
 
 class _KrylovPredictor(Predictor):
-    points: Any
+    points: Embedding
     noise: Array
     preconditioner: Preconditioner
     settings: Iterative = eqx.field(static=True)
@@ -71,10 +87,10 @@ class _KrylovPredictor(Predictor):
     def tile_rows(self) -> int:
         return 64  # a variance holds several vectors of length n
 
-    def mean(self, k: Kernel, B: Any) -> Array:
-        return multiply(k, B, release(self.points), self.weights)
+    def mean(self, plan: Plan, B: Embedding) -> Array:
+        return multiply(plan, B, self.points, self.weights)
 
-    def variance(self, k: Kernel, B: Any) -> Array:
-        C = MatrixFree(k, release(self.points), self.noise, self.preconditioner, self.settings)
-        cross = jnp.nan_to_num(k.block(B, C.points).T)
-        return jnp.maximum(k.diagonal(B) - jnp.sum(cross * C.attempt(cross)[0], axis=0), 0)
+    def variance(self, plan: Plan, B: Embedding) -> Array:
+        C = MatrixFree(plan, self.points, self.noise, self.preconditioner, self.settings)
+        cross = jnp.nan_to_num(plan.block(B, C.points).T)
+        return jnp.maximum(plan.diagonal(B) - jnp.sum(cross * C.attempt(cross)[0], axis=0), 0)

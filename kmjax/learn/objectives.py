@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax.core.batches import as_batch
-from kmjax.core.kernel import Kernel, as_kernel, ready
-from kmjax.learn.methods import Method, as_method, build_system
+from kmjax._runtime.checks import require
+from kmjax._runtime.precision import epsilon
+from kmjax.data.batches import Batch, as_batch
+from kmjax.kernel import Kernel, as_kernel, on_float64_plans, on_plans
+from kmjax.learn.methods import Method, as_method, build_system, by_method
 from kmjax.learn.observations import as_noise, as_targets, columns, targets
 from kmjax.learn.systems import embed_finite, tiled_gram
-from kmjax.numerics.checks import operation, require
-from kmjax.numerics.transforms import epsilon
 from kmjax.ops.products import feature_count
 from kmjax.ops.solving import Iterative
+from kmjax.plans.base import Plan
 
 
 def log_marginal_likelihood(
@@ -48,19 +49,19 @@ def alignment(k: Kernel, X: Any, y: Any) -> Array:
     return _alignment(as_kernel(k), as_batch(X), as_targets(y))
 
 
-@operation
+@by_method
 def _log_marginal_likelihood(
-    k: Kernel, X: Any, y: Any, noise: Array, noiseless: int, method: Iterative | None
+    plan: Plan, X: Batch, y: Batch, noise: Array, noiseless: int, method: Iterative | None
 ) -> Array:
     y = columns(targets(y, X))
-    system = build_system(ready(k), X, y, noise, noiseless, method)
+    system = build_system(plan, X, y, noise, noiseless, method)
     spread = y.shape[1] * system.log_determinant() + y.size * math.log(2 * math.pi)
     return -0.5 * (system.quadratic() + spread)
 
 
-@operation
-def _leave_one_out(k: Kernel, X: Any, y: Any, noise: Array, noiseless: int) -> Array:
-    system = build_system(ready(k), X, columns(targets(y, X)), noise, noiseless)
+@on_float64_plans
+def _leave_one_out(plan: Plan, X: Batch, y: Batch, noise: Array, noiseless: int) -> Array:
+    system = build_system(plan, X, columns(targets(y, X)), noise, noiseless)
     return jnp.mean(system.held_out_residuals() ** 2)
 
 
@@ -74,14 +75,14 @@ def _largest(M: Array) -> Array:
     return jax.lax.stop_gradient(jnp.abs(M).max())
 
 
-@operation
-def _alignment(k: Kernel, X: Any, y: Any) -> Array:
-    k, y = ready(k), _centred(columns(targets(y, X)))
+@on_plans
+def _alignment(plan: Plan, X: Batch, y: Batch) -> Array:
+    y = _centred(columns(targets(y, X)))
     require(_largest(y) > 0, "y is constant, so its alignment with a kernel is not defined.")
     y /= _largest(y)
-    A = embed_finite(k, X)
-    thin = feature_count(k, A) < len(y)
-    raw = k.features(A) if thin else tiled_gram(k, A)
+    A = embed_finite(plan, X)
+    thin = feature_count(plan, A) < len(y)
+    raw = plan.features(A) if thin else tiled_gram(plan, A)
     M = _centred(raw) if thin else _centred(_centred(raw).T)
     floor = 0 if thin else 100 * epsilon() * _largest(raw)
     require(

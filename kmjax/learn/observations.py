@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax.core.batches import as_batch, is_field
-from kmjax.core.holding import floats
-from kmjax.core.parameters import unwrap
-from kmjax.core.points import plain
-from kmjax.numerics.checks import require
-from kmjax.numerics.tiling import count
-from kmjax.numerics.transforms import concrete
+from kmjax._runtime.checks import require
+from kmjax._runtime.precision import floats, rounded
+from kmjax._runtime.tiling import count
+from kmjax._runtime.transforms import concrete
+from kmjax.data.batches import as_batch, is_field
+from kmjax.data.points import plain
+from kmjax.params.domains import unwrap
 
 
 def as_targets(y: Any) -> Any:
@@ -53,7 +53,7 @@ def as_noise(noise: Any) -> tuple[Array, int]:
         raise TypeError("noise is the variance of the observation noise: pass 0 for none.")
     noise = unwrap(noise)
     with jax.ensure_compile_time_eval():
-        noise = floats(noise)
+        noise = rounded(noise)
         noise = noise[:, 0] if noise.shape[1:] == (1,) else noise
     known = concrete(noise) if noise.ndim else None
     return noise, 0 if known is None else int(np.sum(known == 0))

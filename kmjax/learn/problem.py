@@ -11,11 +11,11 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from kmjax.core.parameters import unwrap
-from kmjax.core.points import scalar
+from kmjax._runtime.precision import float_type
+from kmjax.data.calling import scalar
 from kmjax.learn.descent import Point
 from kmjax.learn.free import map_trained, nothing, to_free, to_natural
-from kmjax.numerics.transforms import float_type
+from kmjax.params.domains import unwrap
 
 
 class Problem:

@@ -8,40 +8,46 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax.core.batches import as_batch, match
-from kmjax.core.holding import hold, release
-from kmjax.core.kernel import Kernel, as_kernel, ready
-from kmjax.learn.methods import Method, as_method, build_system
+from kmjax._runtime.checks import checked, require
+from kmjax._runtime.precision import Wide, in_working_precision, with_all_digits
+from kmjax._runtime.tiling import map_tiles, take
+from kmjax.data.batches import Batch, as_batch, match
+from kmjax.kernel import Kernel, as_kernel, set_up
+from kmjax.learn.methods import Method, as_method, build_system, by_method
 from kmjax.learn.observations import as_noise, as_targets, columns, targets
 from kmjax.learn.systems import TOLERANCE, Predictor
-from kmjax.numerics.checks import operation, require
-from kmjax.numerics.tiling import map_tiles, take
 from kmjax.ops.solving import Iterative, unconverged
+from kmjax.plans.base import Embedding, Plan
 
 
-class _Held(eqx.Module):
-    """A kernel's leaf that is no float array, told apart from those that the kernel holds."""
+class _Fitted(eqx.Module):
+    """What the data leave for prediction: the solved system, and one point to show their layout."""
 
-    leaf: Any
+    predictor: Predictor
+    example: Batch
+    one_target: bool = eqx.field(static=True)
 
 
 class Posterior(eqx.Module):
     """A Gaussian process given data. It is a pytree, with the kernel's set-up work done."""
 
-    kernel: Any
-    predictor: Predictor
-    example: Any
-    one_target: bool = eqx.field(static=True)
+    kernel: Wide[Kernel]
+    fitted: Wide[_Fitted]
+    method: Iterative | None = eqx.field(static=True)
+
+    def _predict(self, moment: Callable[..., Array], X: Any) -> Array:
+        return moment(self.kernel.value, self.fitted, as_batch(X), self.method)
 
     def mean(self, X: Any) -> Array:
         """The posterior mean at each point: shape (m,), or (m, c) if `y` had c columns."""
-        return _mean(self, as_batch(X))
+        return self._predict(_mean, X)
 
     def variance(self, X: Any) -> Array:
         """The posterior variance of the function at each point, without noise: shape (m,)."""
-        return _variance(self, as_batch(X))
+        return self._predict(_variance, X)
 
 
+@checked
 def regress(k: Kernel, X: Any, y: Any, noise: Any, *, method: Method = "direct") -> Posterior:
     """The posterior of a zero-mean Gaussian process, with `.mean(X)` and `.variance(X)`.
 
@@ -49,37 +55,38 @@ def regress(k: Kernel, X: Any, y: Any, noise: Any, *, method: Method = "direct")
     mean is kernel ridge regression with `noise` as the penalty. With `method="iterative"` or an
     `Iterative`, the Gram matrix is never held.
     """
-    return _regress(as_kernel(k), as_batch(X), as_targets(y), *as_noise(noise), as_method(method))
+    arguments, settings = (as_batch(X), as_targets(y), *as_noise(noise)), as_method(method)
+    k = set_up(as_kernel(k))
+    # Predictions must use the very hyperparameters of the fit, under the user's `jit` too.
+    kernel = Wide(jax.tree.map(with_all_digits, k))
+    return Posterior(kernel, _fit(k, *arguments, settings), settings)
 
 
-@operation
-def _regress(
-    k: Kernel, X: Any, y: Any, noise: Array, noiseless: int, method: Iterative | None
-) -> Posterior:
-    k, y = ready(k), targets(y, X)
-    # Looser than the objectives, so that whatever `fit` reaches with them can be used.
-    system = build_system(k, X, columns(y), noise, noiseless, method, 2 * TOLERANCE)
-    kernel = jax.tree.map(lambda x: x if eqx.is_inexact_array(x) else _Held(hold(x)), k)
-    return Posterior(kernel, system.predictor(), hold(take(X, slice(1))), y.ndim == 1)
+@by_method
+def _fit(
+    plan: Plan, X: Batch, y: Batch, noise: Array, noiseless: int, method: Iterative | None
+) -> Wide[_Fitted]:
+    y = targets(y, X)
+    # The tolerance is looser than the objectives', so that whatever `fit` reaches can be used.
+    system = build_system(plan, X, columns(y), noise, noiseless, method, 2 * TOLERANCE)
+    return Wide(_Fitted(system.predictor(), take(X, slice(1)), y.ndim == 1))
 
 
-def _predict(posterior: Posterior, X: Any, moment: Callable[..., Array]) -> tuple[Array, Array]:
-    """A posterior moment at each point, and the prior variance there."""
-    is_held = lambda x: isinstance(x, _Held)
-    restore = lambda x: release(x.leaf) if is_held(x) else x
-    k = jax.tree.map(restore, posterior.kernel, is_leaf=is_held)
-    B = k.embed(match(X, release(posterior.example)))
-    return map_tiles(lambda B: moment(k, B), B, posterior.predictor.tile_rows), k.diagonal(B)
+def _embed(plan: Plan, fitted: Wide[_Fitted], X: Batch) -> tuple[Predictor, Embedding]:
+    predictor = in_working_precision(fitted.value.predictor)
+    return predictor, plan.embed(match(X, fitted.value.example))
 
 
-@operation
-def _mean(posterior: Posterior, X: Any) -> Array:
-    mean, _ = _predict(posterior, X, posterior.predictor.mean)
-    return mean[:, 0] if posterior.one_target else mean
+@by_method
+def _mean(plan: Plan, fitted: Wide[_Fitted], X: Batch, _: Iterative | None) -> Array:
+    predictor, B = _embed(plan, fitted, X)
+    mean = map_tiles(lambda B: predictor.mean(plan, B), B, predictor.tile_rows)
+    return mean[:, 0] if fitted.value.one_target else mean
 
 
-@operation
-def _variance(posterior: Posterior, X: Any) -> Array:
-    variance, prior = _predict(posterior, X, posterior.predictor.variance)
-    require(jnp.isfinite(variance) | ~jnp.isfinite(prior), unconverged())
+@by_method
+def _variance(plan: Plan, fitted: Wide[_Fitted], X: Batch, _: Iterative | None) -> Array:
+    predictor, B = _embed(plan, fitted, X)
+    variance = map_tiles(lambda B: predictor.variance(plan, B), B, predictor.tile_rows)
+    require(jnp.isfinite(variance) | ~jnp.isfinite(plan.diagonal(B)), unconverged())
     return variance

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmjax.core.parameters import leaves, numeric
+from kmjax.params.domains import leaves, numeric
 
 
 class Hyperparameter(NamedTuple):

@@ -12,22 +12,23 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from kmjax.core.batches import USE_X64
-from kmjax.core.holding import hold, release
-from kmjax.core.kernel import Kernel
-from kmjax.numerics import cholesky
-from kmjax.numerics.checks import require
-from kmjax.numerics.devices import require_memory
-from kmjax.numerics.tiling import count, fold_tiles, map_tiles, rows_per_tile, sum_tiles, take
-from kmjax.numerics.transforms import epsilon, float_type, tangent_only
+from kmjax._linalg import cholesky
+from kmjax._runtime.checks import require
+from kmjax._runtime.limits import require_memory
+from kmjax._runtime.policy import rows_per_tile
+from kmjax._runtime.precision import epsilon, float_type
+from kmjax._runtime.tiling import count, fold_tiles, map_tiles, sum_tiles, take
+from kmjax._runtime.transforms import tangent_only
+from kmjax.data.batches import Batch
 from kmjax.ops.products import feature_count
+from kmjax.plans.base import Embedding, Plan
 
 # The share of a result that round-off may reach, by the estimates below.
 TOLERANCE = 4e-3
 
 
 class Predictor(eqx.Module):
-    """The posterior at a tile `B` of points, embedded by the prepared kernel `k`."""
+    """The posterior at a tile `B` of points, embedded by the plan."""
 
     weights: Array
 
@@ -36,11 +37,11 @@ class Predictor(eqx.Module):
         """How many points to predict at once."""
         return rows_per_tile(len(self.weights))
 
-    def mean(self, k: Kernel, B: Any) -> Array:
+    def mean(self, plan: Plan, B: Embedding) -> Array:
         """The (rows, c) means."""
         raise NotImplementedError
 
-    def variance(self, k: Kernel, B: Any) -> Array:
+    def variance(self, plan: Plan, B: Embedding) -> Array:
         """The variances of the latent function."""
         raise NotImplementedError
 
@@ -61,14 +62,14 @@ class System:
         raise NotImplementedError
 
     def predictor(self) -> Predictor:
-        """What prediction needs, as a pytree of float arrays."""
+        """What prediction needs, as a pytree of arrays."""
         raise NotImplementedError
 
 
-def embed_finite(k: Kernel, X: Any) -> Any:
+def embed_finite(plan: Plan, X: Batch) -> Embedding:
     """The embedding of a batch, at each of whose points the kernel must be finite."""
-    A = k.embed(X)
-    finite = jnp.isfinite(jax.lax.stop_gradient(k.diagonal(A)))
+    A = plan.embed(X)
+    finite = jnp.isfinite(jax.lax.stop_gradient(plan.diagonal(A)))
     require(
         finite,
         "The kernel is not finite at row {} of X. The point holds NaN or infinity, or the kernel "
@@ -78,23 +79,22 @@ def embed_finite(k: Kernel, X: Any) -> Any:
     return A
 
 
-def tiled_gram(k: Kernel, A: Any) -> Array:
+def tiled_gram(plan: Plan, A: Embedding) -> Array:
     """The Gram matrix of an embedded batch, whose gradient stores no other matrix of its size."""
     n = count(A)
     remedy = 'Use method="iterative", or few features, as km.nystrom and km.random_features give.'
     require_memory((n, n), "The Gram matrix", remedy, copies=2)
     if n <= (limit := rows_per_tile(2 * n)):
-        return k.block(A, A)
-    tiled = map_tiles(lambda B: k.block(B, A), A, limit)
-    return jax.lax.stop_gradient(k.block(A, A)) + tangent_only(tiled)
+        return plan.block(A, A)
+    tiled = map_tiles(lambda B: plan.block(B, A), A, limit)
+    return jax.lax.stop_gradient(plan.block(A, A)) + tangent_only(tiled)
 
 
 def _require_resolved(error: Array, tolerance: float, noise: Array) -> None:
-    remedy = f"{USE_X64}, or raise" if epsilon() > 1e-10 else "Raise"
     require(
         error <= tolerance,
         f"The Gram matrix plus noise (smallest {{:.3g}}) cannot be factored accurately in "
-        f"{float_type()}: it is singular, too ill-conditioned or not positive definite. {remedy} "
+        f"{float_type()}: it is singular, too ill-conditioned or not positive definite. Raise "
         "the noise: repeated or close points and smooth kernels need more. No jitter is added.",
         noise.min(),
     )
@@ -103,13 +103,13 @@ def _require_resolved(error: Array, tolerance: float, noise: Array) -> None:
 class Dense(System):
     """By the Cholesky factor of the whole matrix: O(n^3) time and O(n^2) memory."""
 
-    def __init__(self, k: Kernel, A: Any, y: Array, noise: Array, tolerance: float):
+    def __init__(self, plan: Plan, A: Embedding, y: Array, noise: Array, tolerance: float):
         self.points, self.y = A, y
-        self.C = tiled_gram(k, A) + jnp.eye(len(y)) * noise
+        self.C = tiled_gram(plan, A) + jnp.eye(len(y)) * noise
         self.L = cholesky.factor(self.C)
         # Rounding moves each entry by a share of the diagonal, and the inverse magnifies that by
         # one over the least eigenvalue at unit diagonal. One step of inverse iteration finds it.
-        diagonal = jax.lax.stop_gradient(k.diagonal(A) + noise)[:, None]
+        diagonal = jax.lax.stop_gradient(plan.diagonal(A) + noise)[:, None]
         probes = jnp.sqrt(diagonal) * np.random.default_rng(0).normal(size=(len(y), 2))
         solved = cholesky.solve(self.C, self.L, jnp.concatenate([y, probes], axis=1))
         self.weights, images = solved[:, :-2], solved[:, -2:]
@@ -126,19 +126,19 @@ class Dense(System):
         return self.weights / jnp.diagonal(cholesky.inverse(self.C, self.L))[:, None]
 
     def predictor(self) -> Predictor:
-        return _DensePredictor(self.weights, self.L, hold(self.points))
+        return _DensePredictor(self.weights, self.L, self.points)
 
 
 class _DensePredictor(Predictor):
     factor: Array
-    points: Any
+    points: Embedding
 
-    def mean(self, k: Kernel, B: Any) -> Array:
-        return k.block(B, release(self.points)) @ self.weights
+    def mean(self, plan: Plan, B: Embedding) -> Array:
+        return plan.block(B, self.points) @ self.weights
 
-    def variance(self, k: Kernel, B: Any) -> Array:
-        explained = solve_triangular(self.factor, k.block(B, release(self.points)).T, lower=True)
-        return jnp.maximum(k.diagonal(B) - jnp.sum(explained**2, axis=0), 0)
+    def variance(self, plan: Plan, B: Embedding) -> Array:
+        explained = solve_triangular(self.factor, plan.block(B, self.points).T, lower=True)
+        return jnp.maximum(plan.diagonal(B) - jnp.sum(explained**2, axis=0), 0)
 
 
 class Features(System):
@@ -150,20 +150,20 @@ class Features(System):
     differentiated, and it subtracts only round-off.
     """
 
-    def __init__(self, k: Kernel, A: Any, y: Array, noise: Array, tolerance: float):
-        (n, c), m = y.shape, int(feature_count(k, A))
+    def __init__(self, plan: Plan, A: Embedding, y: Array, noise: Array, tolerance: float):
+        (n, c), m = y.shape, int(feature_count(plan, A))
         require(
             noise > 0,
             f"The Gram matrix is singular and cannot be factored: the kernel has {m} features "
             f"for {n} points, and the noise is 0. Give a positive noise.",
         )
-        self.k, self.data, self.noise, self.tolerance = k, (A, y, noise), noise, tolerance
+        self.plan, self.data, self.noise, self.tolerance = plan, (A, y, noise), noise, tolerance
         self.limit = max(rows_per_tile(m + c), 2 * m)
 
         def scaled(data: Any, indices: Array, real: Array) -> tuple[Array, Array]:
             A, y, noise = take(data, indices)
             scale = (real * jax.lax.rsqrt(noise))[:, None]
-            return k.features(A) * scale, y * scale
+            return plan.features(A) * scale, y * scale
 
         def stack(R: Array, indices: Array, real: Array) -> Array:
             rows = jax.lax.stop_gradient(jnp.hstack(scaled(self.data, indices, real)))
@@ -204,7 +204,7 @@ class Features(System):
 
         def tile(data: Any) -> tuple[Array, Array]:
             A, y, noise = data
-            return y - predictor.mean(self.k, A), 1 - predictor.variance(self.k, A) / noise
+            return y - predictor.mean(self.plan, A), 1 - predictor.variance(self.plan, A) / noise
 
         residuals, unexplained = map_tiles(tile, self.data, self.limit)
         _require_resolved(epsilon() / jnp.maximum(unexplained.min(), 0), self.tolerance, self.noise)
@@ -217,8 +217,8 @@ class Features(System):
 class _FeaturePredictor(Predictor):
     root: Array
 
-    def mean(self, k: Kernel, B: Any) -> Array:
-        return k.features(B) @ self.weights
+    def mean(self, plan: Plan, B: Embedding) -> Array:
+        return plan.features(B) @ self.weights
 
-    def variance(self, k: Kernel, B: Any) -> Array:
-        return jnp.sum((k.features(B) @ self.root) ** 2, axis=1)
+    def variance(self, plan: Plan, B: Embedding) -> Array:
+        return jnp.sum((plan.features(B) @ self.root) ** 2, axis=1)

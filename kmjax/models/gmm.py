@@ -20,13 +20,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax.core.batches import Padded
-from kmjax.core.holding import floats
-from kmjax.core.parameters import unwrap
+from kmjax._runtime.checks import require_rows
+from kmjax._runtime.operations import operation
+from kmjax._runtime.precision import epsilon, float_type, floats
+from kmjax._runtime.tiling import map_tiles
+from kmjax._runtime.transforms import any_mapped, safe_rsqrt, safe_sqrt
+from kmjax.data.batches import Padded
 from kmjax.models.clustering import cluster
-from kmjax.numerics.checks import operation, require_rows
-from kmjax.numerics.tiling import map_tiles
-from kmjax.numerics.transforms import any_mapped, epsilon, float_type, safe_rsqrt, safe_sqrt
+from kmjax.params.domains import unwrap
 
 __all__ = ["fisher_vectors", "fit", "from_sklearn", "information", "log_density", "sample"]
 

@@ -22,11 +22,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax.core.batches import Padded, pad
-from kmjax.core.holding import floats
-from kmjax.core.parameters import unwrap
+from kmjax._runtime.precision import epsilon, floats
+from kmjax._runtime.transforms import concrete
+from kmjax.data.batches import Padded, pad
 from kmjax.models.clustering import cluster, generator
-from kmjax.numerics.transforms import concrete, epsilon
+from kmjax.params.domains import unwrap
 
 __all__ = ["from_hmmlearn", "initialize", "log_density", "sample", "sampler"]
 

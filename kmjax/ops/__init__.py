@@ -3,7 +3,6 @@
 from kmjax.ops.approximations import nystrom, random_features
 from kmjax.ops.dense import diag, distance, features, gram
 from kmjax.ops.derivatives import gradient_gram
-from kmjax.ops.freezing import freeze
 from kmjax.ops.logs import log_gram
 from kmjax.ops.products import matvec
 from kmjax.ops.projection import project
@@ -14,7 +13,6 @@ __all__ = [
     "diag",
     "distance",
     "features",
-    "freeze",
     "gradient_gram",
     "gram",
     "log_gram",

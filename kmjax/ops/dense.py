@@ -6,12 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kmjax.core.batches import as_batch, as_batches
-from kmjax.core.kernel import Kernel, as_kernel, embed_pair, finite_features, ready
-from kmjax.numerics.checks import operation
-from kmjax.numerics.devices import map_devices, require_memory
-from kmjax.numerics.tiling import count
-from kmjax.numerics.transforms import safe_sqrt
+from kmjax._runtime.devices import map_devices, spread_over
+from kmjax._runtime.limits import require_memory
+from kmjax._runtime.tiling import count
+from kmjax._runtime.transforms import safe_sqrt
+from kmjax.data.batches import Batch, as_batch, as_batches
+from kmjax.kernel import Kernel, as_kernel, on_plans
+from kmjax.plans.base import Plan, embed_pair, require_features
 
 
 def gram(k: Kernel, X: Any, Y: Any = None, *, mesh: Mesh | None = None) -> Array:
@@ -19,7 +20,8 @@ def gram(k: Kernel, X: Any, Y: Any = None, *, mesh: Mesh | None = None) -> Array
 
     With a `mesh`, its devices share the rows.
     """
-    return _gram(as_kernel(k), *as_batches(X, Y), mesh=mesh)
+    with spread_over(mesh):
+        return _gram(as_kernel(k), *dense_batches(X, Y), mesh=mesh)
 
 
 def diag(k: Kernel, X: Any) -> Array:
@@ -34,37 +36,35 @@ def features(k: Kernel, X: Any) -> Array:
 
 def distance(k: Kernel, X: Any, Y: Any = None) -> Array:
     """The matrix of `sqrt(k(x, x) + k(y, y) - 2 k(x, y))`: the distance between feature vectors."""
-    return _distance(as_kernel(k), *as_batches(X, Y))
+    return _distance(as_kernel(k), *dense_batches(X, Y))
 
 
-def require_dense(X: Any, Y: Any) -> None:
-    """Refuse a matrix over these batches that cannot fit in memory."""
+def dense_batches(X: Any, Y: Any) -> tuple[Batch, Batch | None]:
+    """`as_batches`, refused if a matrix over them cannot fit in memory."""
+    X, Y = as_batches(X, Y)
     remedy = "km.matvec and km.solve work with it without holding it."
     require_memory((count(X), count(X if Y is None else Y)), "The Gram matrix", remedy)
+    return X, Y
 
 
-@operation
-def _gram(k: Kernel, X: Any, Y: Any, mesh: Mesh | None) -> Array:
-    require_dense(X, Y)
-    k = ready(k)
-    A, B = embed_pair(k, X, Y)
-    return map_devices(lambda A, rest: rest[0].block(A, rest[1]), A, (k, B))
+@on_plans
+def _gram(plan: Plan, X: Batch, Y: Batch | None) -> Array:
+    A, B = embed_pair(plan, X, Y)
+    return map_devices(lambda A, shared: shared[0].block(A, shared[1]), A, (plan, B))
 
 
-@operation
-def _diag(k: Kernel, X: Any) -> Array:
-    k = ready(k)
-    return k.diagonal(k.embed(X))
+@on_plans
+def _diag(plan: Plan, X: Batch) -> Array:
+    return plan.diagonal(plan.embed(X))
 
 
-@operation
-def _features(k: Kernel, X: Any) -> Array:
-    return finite_features(ready(k), X)
+@on_plans
+def _features(plan: Plan, X: Batch) -> Array:
+    require_features(plan, "features")
+    return plan.features(plan.embed(X))
 
 
-@operation
-def _distance(k: Kernel, X: Any, Y: Any) -> Array:
-    require_dense(X, Y)
-    k = ready(k)
-    gaps = k.gaps(*embed_pair(k, X, Y))
-    return safe_sqrt(gaps * (1 - jnp.eye(len(gaps))) if Y is None else gaps)
+@on_plans
+def _distance(plan: Plan, X: Batch, Y: Batch | None) -> Array:
+    squares = plan.squared_distances(*embed_pair(plan, X, Y))
+    return safe_sqrt(squares * (1 - jnp.eye(len(squares))) if Y is None else squares)

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax.core.batches import Wide, as_batches
-from kmjax.core.kernel import Kernel, as_kernel, embed_pair, parts, ready
-from kmjax.core.points import coordinates
-from kmjax.kernels.characteristic import Cusps
-from kmjax.numerics.checks import operation, require
-from kmjax.numerics.transforms import tangent_only
+from kmjax._runtime.checks import checked, require
+from kmjax._runtime.precision import Wide, in_float64, is_wide
+from kmjax._runtime.transforms import tangent_only
+from kmjax.data.batches import Batch, as_batches
+from kmjax.data.points import coordinates
+from kmjax.kernel import Kernel, as_kernel, on_plans
+from kmjax.plans.base import Embedding, Plan, embed_pair, is_smooth
 
 
 def gradient_gram(k: Kernel, X: Any, Y: Any = None) -> Array:
@@ -24,45 +25,47 @@ def gradient_gram(k: Kernel, X: Any, Y: Any = None) -> Array:
     return _gradient_gram(as_kernel(k), *as_batches(X, Y))
 
 
-def _movable(X: Any, shift: Array) -> Any:
+def movable(X: Batch, shift: Array) -> Batch:
     """The batch, as floats that have the derivatives of adding `shift` to every point."""
-    fields, structure = jax.tree.flatten(X, is_leaf=lambda x: isinstance(x, Wide))
+    fields, structure = jax.tree.flatten(X, is_leaf=is_wide)
     moved, start = [], 0
     for field in fields:
-        shape = jax.tree.leaves(field)[0].shape
-        high, low = coordinates(field)
-        high += tangent_only(shift[start : (start := start + math.prod(shape[1:]))])
-        high = high.reshape(shape)
-        moved.append(high if low is None else Wide(high, low.reshape(shape)))
+        shape = jax.tree.leaves(field)[0].shape[1:]
+        part = tangent_only(shift[start : (start := start + math.prod(shape))]).reshape(shape)
+        if is_wide(field) or jnp.issubdtype(field.dtype, jnp.integer):
+            moved.append(_shifted_in_float64(field, part))
+        else:
+            moved.append(field + part)
     return jax.tree.unflatten(structure, moved)
 
 
-def _require_smooth(k: Kernel, A: Any) -> None:
-    found = jax.tree.leaves(A, is_leaf=lambda x: isinstance(x, Cusps))
-    cusps: list[Any] = [x.found > 0 for x in found if isinstance(x, Cusps)]
-    cusps += [part.has_cusp for part in parts(k) if part.has_cusp is not False]
+@in_float64
+def _shifted_in_float64(field: Wide[Array] | Array, shift: Array) -> Wide[Array]:
+    return Wide((field.value if isinstance(field, Wide) else field) + shift)
+
+
+def require_smooth(plan: Plan, A: Embedding, who: str) -> None:
+    """Fail unless the kernel has a second derivative at `s == t`, which `who` needs."""
     require(
-        ~jnp.array([jnp.any(cusp) for cusp in cusps], bool),
-        "gradient_gram needs a kernel with a second derivative at s == t, but this one has a cusp "
-        "there, so its sample paths have no gradient. Use a smooth kernel, such as RBF or Matern "
-        "with nu > 1.",
+        is_smooth(plan, A),
+        f"{who} needs a kernel with a second derivative at s == t, but this one has a cusp there, "
+        "so its sample paths have no gradient. Use a smooth kernel, such as RBF or Matern with "
+        "nu > 1.",
     )
 
 
-@operation
-def _moved_gram(k: Kernel, X: Any, Y: Any, s: Array, t: Array) -> Array:
-    return k.block(k.embed(_movable(X, s)), k.embed(_movable(Y, t)))
-
-
-@operation
-def _gradient_gram(k: Kernel, X: Any, Y: Any) -> Array:
-    k = ready(k)
+@on_plans
+def _gradient_gram(plan: Plan, X: Batch, Y: Batch | None) -> Array:
     origin = jnp.zeros(coordinates(X).high.shape[1])
     # The checks in `embed` cannot report from inside a derivative, so they also run here.
-    A, B = embed_pair(k, X, Y)
-    _require_smooth(k, A)
+    A, B = embed_pair(plan, X, Y)
+    require_smooth(plan, A, "gradient_gram")
+
     # An entry depends on its own two points alone, so all points can move at once.
-    moved = lambda s, t: _moved_gram(k, X, X if Y is None else Y, s, t)
+    @checked
+    def moved(s: Array, t: Array) -> Array:
+        return plan.block(*embed_pair(plan, movable(X, s), movable(X if Y is None else Y, t)))
+
     second = jax.jacfwd(jax.jacfwd(moved, 1))(origin, origin).transpose(0, 3, 1, 2)
-    spoiled = jnp.isnan(k.diagonal(A))[:, None] | jnp.isnan(k.diagonal(B))
+    spoiled = jnp.isnan(plan.diagonal(A))[:, None] | jnp.isnan(plan.diagonal(B))
     return jnp.where(spoiled[:, None, :, None], jnp.nan, second)

@@ -5,10 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax.core.batches import as_batches
-from kmjax.core.kernel import Kernel, as_kernel, embed_pair, ready
-from kmjax.numerics.checks import operation, require_rows
-from kmjax.ops.dense import require_dense
+from kmjax._runtime.checks import require_rows
+from kmjax.data.batches import Batch
+from kmjax.kernel import Kernel, as_kernel, on_plans
+from kmjax.ops.dense import dense_batches
+from kmjax.plans.base import Plan, embed_pair
 
 
 def log_gram(k: Kernel, X: Any, Y: Any = None) -> Array:
@@ -16,14 +17,12 @@ def log_gram(k: Kernel, X: Any, Y: Any = None) -> Array:
 
     It is `-inf` where the kernel is 0, and a negative value is an error.
     """
-    return _log_gram(as_kernel(k), *as_batches(X, Y))
+    return _log_gram(as_kernel(k), *dense_batches(X, Y))
 
 
-@operation
-def _log_gram(k: Kernel, X: Any, Y: Any) -> Array:
-    require_dense(X, Y)
-    k = ready(k)
-    K = k.log_block(*embed_pair(k, X, Y))
+@on_plans
+def _log_gram(plan: Plan, X: Batch, Y: Batch | None) -> Array:
+    K = plan.log_block(*embed_pair(plan, X, Y))
     negative = K.mantissa < 0
     require_rows(
         ~negative.any(axis=1),

@@ -9,14 +9,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kmjax.core.algebra import Constant, Product, Sum
-from kmjax.core.batches import as_batch, as_batches
-from kmjax.core.kernel import Kernel, as_kernel, embed_pair, ready
-from kmjax.core.points import vectors
-from kmjax.numerics.checks import operation
-from kmjax.numerics.devices import device_count, map_devices
-from kmjax.numerics.monomials import TooManyFeatures
-from kmjax.numerics.tiling import count, map_tiles, rows_per_tile, stack_tiles, sum_tiles, take
+from kmjax._linalg.monomials import TooManyFeatures
+from kmjax._runtime.devices import device_count, map_devices
+from kmjax._runtime.policy import policy, rows_per_tile
+from kmjax._runtime.tiling import count, map_tiles, stack_tiles, sum_tiles, take
+from kmjax.data.batches import Batch, Table, as_batch, as_batches
+from kmjax.data.points import vectors
+from kmjax.kernel import Kernel, as_kernel, on_plans
+from kmjax.plans.base import Embedding, Plan, embed_pair
+
+# With more features than this, one row of them no longer fits a tile.
+_MOST_THIN = 2**20
 
 
 def matvec(k: Kernel, X: Any, V: Any, Y: Any = None, *, mesh: Mesh | None = None) -> Array:
@@ -28,13 +31,12 @@ def matvec(k: Kernel, X: Any, V: Any, Y: Any = None, *, mesh: Mesh | None = None
     return _matvec(as_kernel(k), X, Y, as_columns(V, X if Y is None else Y, "V"), mesh=mesh)
 
 
-@operation
-def _matvec(k: Kernel, X: Any, Y: Any, V: Any, mesh: Mesh | None) -> Array:
-    k = ready(k)
-    return shaped_like(multiply(k, *embed_pair(k, X, Y), vectors(V)), V)
+@on_plans
+def _matvec(plan: Plan, X: Batch, Y: Batch | None, V: Batch) -> Array:
+    return shaped_like(multiply(plan, *embed_pair(plan, X, Y), vectors(V)), V)
 
 
-def as_columns(V: Any, X: Any, name: str) -> Any:
+def as_columns(V: Any, X: Batch, name: str) -> Batch:
     """The batch of a vector or matrix with one row per point of `X`. `vectors` makes it 2-D."""
     V = as_batch(list(V) if isinstance(V, tuple) else V)
     if count(V) != count(X) or jax.tree.leaves(V)[0].ndim > 2:
@@ -45,79 +47,74 @@ def as_columns(V: Any, X: Any, name: str) -> Any:
     return V
 
 
-def shaped_like(result: Array, V: Any) -> Array:
+def shaped_like(result: Array, V: Batch) -> Array:
     """The (n, c) `result`, as (n,) if the batch `V` is a vector."""
-    return result[:, 0] if jax.tree.leaves(V)[0].ndim == 1 and not hasattr(V, "names") else result
+    return result[:, 0] if jax.tree.leaves(V)[0].ndim == 1 and not isinstance(V, Table) else result
 
 
-def feature_count(k: Kernel, A: Any) -> float:
-    """How many features a prepared kernel has, maybe infinitely many, without building any."""
+def feature_count(plan: Plan, A: Embedding) -> float:
+    """How many features a plan has, maybe infinitely many, without building any."""
     try:
-        return jax.eval_shape(lambda: k.features(A)).shape[1] if k.finite else math.inf
+        return (
+            jax.eval_shape(lambda: plan.features(A)).shape[1]
+            if plan.traits.use_features
+            else math.inf
+        )
     except TooManyFeatures:
         return math.inf
 
 
-def multiply(k: Kernel, A: Any, B: Any, V: Array, mapped: bool = False) -> Array:
-    """`k.block(A, B) @ V` for a prepared kernel. `mapped` says that `vmap` adds columns to `V`."""
+def multiply(plan: Plan, A: Embedding, B: Embedding, V: Array, mapped: bool = False) -> Array:
+    """`plan.block(A, B) @ V`. `mapped` says that `vmap` adds columns to `V`."""
     n, m = count(A), count(B)
     if not n or not m:
         return jnp.zeros((n, V.shape[1]))
-    part = lambda i: multiply(k.kernels[i], A[i], B[i], V, mapped)  # type: ignore[attr-defined]
-    if isinstance(k, Constant):
-        return jnp.broadcast_to(k.value * V.sum(axis=0), (n, V.shape[1]))
-    if isinstance(k, Sum) and any(term.finite for term in k.kernels):
-        return sum(map(part, range(1, len(k.kernels))), part(0))
-    if isinstance(k, Product):
-        scales = [factor.value for factor in k.kernels if isinstance(factor, Constant)]
-        others = [i for i, factor in enumerate(k.kernels) if not isinstance(factor, Constant)]
-        if scales and len(others) == 1:
-            return jnp.prod(jnp.stack(scales)) * part(others[0])
-    width, held = feature_count(k, A), sum(leaf.size for leaf in jax.tree.leaves(A)) // n
-    if width * (n + m) <= held * n * m and width <= 2**20:
-        return _thin(k, A, B, V, int(width))
-    if A is B and n > 4 * _side() and device_count() == 1:
-        return _folded(k, A, V, mapped)
-    return map_devices(lambda A, rest: _tiled(rest[0], A, rest[1], rest[2], mapped), A, (k, B, V))
+    if terms := plan.terms(A, B):
+        products = (x.scale * multiply(x.plan, x.A, x.B, V, mapped) for x in terms)
+        return functools.reduce(jnp.add, products)
+    width, held = feature_count(plan, A), sum(leaf.size for leaf in jax.tree.leaves(A)) // n
+    if (width == 1 or width * (n + m) <= held * n * m) and width <= _MOST_THIN:
+        return _thin(plan, A, B, V, int(width))
+    if A is B and n > 4 * policy().tile_side and device_count() == 1:
+        return _folded(plan, A, V, mapped)
+    return map_devices(
+        lambda A, rest: _tiled(rest[0], A, rest[1], rest[2], mapped), A, (plan, B, V)
+    )
 
 
-def _thin(k: Kernel, A: Any, B: Any, V: Array, width: int) -> Array:
-    term = lambda i, real: k.features(take(B, i)).T @ (V[i] * real[:, None])
+def _thin(plan: Plan, A: Embedding, B: Embedding, V: Array, width: int) -> Array:
+    term = lambda i, real: plan.features(take(B, i)).T @ (V[i] * real[:, None])
     inner = sum_tiles(term, jnp.zeros((width, V.shape[1])), count(B), rows_per_tile(width))
-    return map_tiles(lambda A: k.features(A) @ inner, A, rows_per_tile(width))
+    return map_tiles(lambda A: plan.features(A) @ inner, A, rows_per_tile(width))
 
 
-def _side() -> int:
-    return 768 if jax.default_backend() == "cpu" else 4096
-
-
-def _tiles(B: Any, V: Array) -> tuple[Any, Array]:
-    points, real = stack_tiles(B, _side())
-    return points, stack_tiles(V, _side())[0] * real[:, :, None]
+def _tiles(B: Embedding, V: Array) -> tuple[Any, Array]:
+    points, real = stack_tiles(B, policy().tile_side)
+    return points, stack_tiles(V, policy().tile_side)[0] * real[:, :, None]
 
 
 def _contract(K: Array, V: Array, axis: int, mapped: bool) -> Array:
     """`K @ V` for `axis` 1, and `K.T @ V` for 0."""
-    if V.shape[1] > 1 or mapped:
+    if V.shape[1] > 1 or mapped or not policy().steers_compiler:
         return K @ V if axis else (V.T @ K).T
     # For one vector, XLA runs this up to 6 times faster than `@`.
     return jnp.sum(K * (V.T if axis else V), axis=axis)[:, None]
 
 
-def _tiled(k: Kernel, A: Any, B: Any, V: Array, mapped: bool) -> Array:
+def _tiled(plan: Plan, A: Embedding, B: Embedding, V: Array, mapped: bool) -> Array:
     tiles = _tiles(B, V)
 
-    def rows(A: Any) -> Array:
+    def rows(A: Embedding) -> Array:
         def add(total: Array, tile: tuple[Any, Array]) -> tuple[Array, None]:
-            return total + _contract(k.block(A, tile[0]), tile[1], 1, mapped), None
+            return total + _contract(plan.block(A, tile[0]), tile[1], 1, mapped), None
 
         start = jnp.zeros((count(A), V.shape[1]))
         return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), start, tiles)[0]
 
-    return map_tiles(rows, A, _side())
+    return map_tiles(rows, A, policy().tile_side)
 
 
-def _folded(k: Kernel, A: Any, V: Array, mapped: bool) -> Array:
+def _folded(plan: Plan, A: Embedding, V: Array, mapped: bool) -> Array:
     """`_tiled` for a symmetric matrix, with each tile used for its mirror image too."""
     tiles = _tiles(A, V)
     number = count(tiles)
@@ -125,14 +122,14 @@ def _folded(k: Kernel, A: Any, V: Array, mapped: bool) -> Array:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def both_ways(pair: Any) -> tuple[Array, Array]:
         (A, V), (B, W) = pair
-        K = k.block(A, B)
+        K = plan.block(A, B)
         return _contract(K, W, 1, mapped), _contract(K, V, 0, mapped)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add_diagonal(total: Array, shift: Array) -> tuple[Array, None]:
         partners = jax.tree.map(lambda x: jnp.roll(x, shift, axis=0), tiles)
         own, mirrored = jax.lax.map(both_ways, (tiles, partners))
-        share = jnp.where(2 * shift % number == 0, 0.5, 1)  # such a diagonal is its own mirror
+        share = jnp.where(2 * shift % number == 0, 0.5, 1)  # Such a diagonal is its own mirror.
         return total + share * (own + jnp.roll(mirrored, -shift, axis=0)), None
 
     total, _ = jax.lax.scan(add_diagonal, jnp.zeros_like(tiles[1]), jnp.arange(number // 2 + 1))

@@ -2,24 +2,25 @@
 
 import functools
 import math
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax.core.holding import hold_key, release
-from kmjax.core.kernel import FeatureKernel, Kernel, as_kernel
-from kmjax.core.parameters import reference
-from kmjax.core.printing import call
-from kmjax.density.structured import Structured
-from kmjax.density.woodbury import Woodbury
-from kmjax.numerics.checks import operation
-from kmjax.numerics.tiling import map_tiles, rows_per_tile, take
-from kmjax.ops.approximations import positive_integer
+from kmjax._runtime.checks import checked
+from kmjax._runtime.holding import Held, pin, release, require_key
+from kmjax._runtime.limits import positive_integer
+from kmjax._runtime.policy import rows_held, rows_per_tile
+from kmjax._runtime.tiling import count, map_tiles, take
+from kmjax.data.batches import Batch
+from kmjax.kernel import Kernel, as_kernel, on_plans
+from kmjax.params.domains import reference
+from kmjax.params.printing import call
+from kmjax.plans.base import Plan, Traits, require_features
+from kmjax.plans.features import Features
 
-_COPIES = 4  # each feature is spread over this many, so that one collision does little harm
+_COPIES = 4  # Each feature is spread over this many, so that one collision does little harm.
 
 
 def _sketch(bits: Array, number: int, F: Array) -> Array:
@@ -40,33 +41,40 @@ def _sketch(bits: Array, number: int, F: Array) -> Array:
     return total.T / math.sqrt(_COPIES)
 
 
-class Projection(FeatureKernel):
+class Projection(Kernel):
     kernel: Kernel
     num_features: int = eqx.field(static=True)
-    key: Any = reference()
+    key: Held = reference()
 
     def __repr__(self) -> str:
         return call("project", self.kernel, self.key, self.num_features)
 
-    def embed(self, X: Any) -> Array:
-        k, number = self.kernel, self.num_features
-        A = k.embed(X)
-        width = jax.eval_shape(lambda: k.features(take(A, slice(1)))).shape[1]
-        shape = math.ceil(width / number), number + _COPIES
-        bits = jax.random.bits(release(self.key), shape, jnp.uint32)
-        sketch = functools.partial(_sketch, bits, number)
-        if isinstance(k, Structured | Woodbury):
-            return k.features(A, sketch)
-        limit = rows_per_tile(width)
-        if sum(leaf.size for leaf in jax.tree.leaves(A)) <= 8 * limit * width:
-            return map_tiles(lambda A: sketch(k.features(A)), A, limit)
-        # A is too large to hold. Only its checks are used, so the compiler never stores it.
-        return map_tiles(lambda X: sketch(_features(k, X)), X, limit)
+    def _plan(self) -> Plan:
+        return _Sketched(self.kernel._plan(), self.num_features, release(self.key))
 
 
-@operation
-def _features(k: Kernel, X: Any) -> Array:
-    return k.features(k.embed(X))
+class _Sketched(Features):
+    inner: Plan
+    number: int = eqx.field(static=True)
+    key: Array
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(smooth=self.inner.traits.smooth)
+
+    def embed(self, X: Batch) -> Array:
+        inner, A = self.inner, self.inner.embed(X)
+        width = jax.eval_shape(lambda: inner.features(take(A, slice(1)))).shape[1]
+        shape = math.ceil(width / self.number), self.number + _COPIES
+        sketch = functools.partial(
+            _sketch, jax.random.bits(self.key, shape, jnp.uint32), self.number
+        )
+        is_whole = any(leaf.shape[1:] == (width,) for leaf in jax.tree.leaves(A))
+        if not is_whole or count(X) <= rows_held(4 * width):
+            return inner.mapped_features(A, sketch)
+        # A holds all the features. Only its checks are used, so the compiler never stores it.
+        tile = checked(lambda rows: sketch(inner.features(inner.embed(take(X, rows)))))
+        return map_tiles(tile, jnp.arange(count(X)), rows_per_tile(width))
 
 
 def project(k: Kernel, key: Array, num_features: int) -> Kernel:
@@ -75,9 +83,6 @@ def project(k: Kernel, key: Array, num_features: int) -> Kernel:
     The standard deviation of an entry is at most about `sqrt(2 k(s, s) k(t, t) / num_features)`,
     and 0 if `k` has at most `num_features` features. The hyperparameters of `k` stay trainable.
     """
-    if not as_kernel(k).finite:
-        raise TypeError(
-            f"project needs a kernel with finitely many features, and this {type(k).__name__} has "
-            "no such list. Approximate it with km.nystrom or km.random_features."
-        )
-    return Projection(k, positive_integer(num_features, "num_features"), hold_key(key))
+    check = on_plans(lambda plan: require_features(plan, "project"))
+    jax.eval_shape(lambda: check(as_kernel(k)))
+    return Projection(k, positive_integer(num_features, "num_features"), pin(require_key(key)))

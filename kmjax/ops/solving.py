@@ -9,15 +9,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kmjax.core.batches import USE_X64, as_batch
-from kmjax.core.kernel import Kernel, as_kernel, ready
-from kmjax.core.parameters import number, require_domains, unwrap
-from kmjax.core.points import vectors
-from kmjax.numerics import krylov
-from kmjax.numerics.checks import operation, require, require_finite
-from kmjax.numerics.tiling import count, take
-from kmjax.numerics.transforms import epsilon
+from kmjax._linalg import krylov
+from kmjax._runtime.checks import require, require_finite
+from kmjax._runtime.precision import USE_X64, epsilon, is_single
+from kmjax._runtime.tiling import count, take
+from kmjax._runtime.transforms import fixed
+from kmjax.data.batches import Batch, as_batch
+from kmjax.data.points import vectors
+from kmjax.kernel import Kernel, as_kernel, on_plans
 from kmjax.ops.products import as_columns, multiply, shaped_like
+from kmjax.params.domains import number, require_domains, unwrap
+from kmjax.plans.base import Embedding, Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,31 +51,31 @@ class Iterative:
             raise ValueError(f"tolerance must lie between 0 and 1, got {self.tolerance}.")
 
 
-def factor_greedily(k: Kernel, A: Any, rank: int) -> tuple[Array, Array, Array]:
-    """The pivoted Cholesky factor of a prepared kernel on an embedded batch."""
-    k, A = jax.lax.stop_gradient((k, A))
-    column = lambda pivot: k.block(take(A, pivot[None]), A)[0]
-    return krylov.pivoted_cholesky(column, k.diagonal(A), min(rank, count(A)))
+def factor_greedily(plan: Plan, A: Embedding, rank: int) -> tuple[Array, Array, Array]:
+    """The pivoted Cholesky factor of a plan on an embedded batch."""
+    plan, A = fixed((plan, A))
+    column = lambda pivot: plan.block(take(A, pivot[None]), A)[0]
+    return krylov.pivoted_cholesky(column, plan.diagonal(A), min(rank, count(A)))
 
 
 class MatrixFree(eqx.Module):
-    """`gram + diag(noise)` for a prepared kernel on an embedded batch, with its preconditioner."""
+    """`gram + diag(noise)` for a plan on an embedded batch, with its preconditioner."""
 
-    kernel: Kernel
-    points: Any
+    plan: Plan
+    points: Embedding
     noise: Array
     preconditioner: krylov.Preconditioner
     settings: Iterative = eqx.field(static=True)
 
     @staticmethod
-    def build(kernel: Kernel, points: Any, noise: Array, settings: Iterative) -> "MatrixFree":
-        factor, _, left = factor_greedily(kernel, points, settings.rank)
+    def build(plan: Plan, points: Embedding, noise: Array, settings: Iterative) -> "MatrixFree":
+        factor, _, left = factor_greedily(plan, points, settings.rank)
         floor = left.mean() + epsilon() * jnp.sum(factor**2, axis=0).max()
         preconditioner = krylov.Preconditioner.build(factor, jax.lax.stop_gradient(noise) + floor)
-        return MatrixFree(kernel, points, noise, preconditioner, settings)
+        return MatrixFree(plan, points, noise, preconditioner, settings)
 
     def multiply(self, V: Array, mapped: bool = False) -> Array:
-        return multiply(self.kernel, self.points, self.points, V, mapped) + self.noise[:, None] * V
+        return multiply(self.plan, self.points, self.points, V, mapped) + self.noise[:, None] * V
 
     def attempt(self, B: Array) -> tuple[Array, Array]:
         """The solution for the columns of `B`, or NaN, and the residual. Safe inside a loop."""
@@ -92,9 +94,9 @@ class MatrixFree(eqx.Module):
         R, settings = self.preconditioner, self.settings
         shape = (count(self.points), settings.probes)
         signs = jax.random.rademacher(jax.random.key(settings.seed), shape, self.noise.dtype)
-        fixed = jax.lax.stop_gradient(self)
+        still = fixed(self)
         value, settled = krylov.lanczos_log_determinant(
-            lambda v: fixed.multiply(v, mapped=True), R, signs, settings.lanczos_steps
+            lambda v: still.multiply(v, mapped=True), R, signs, settings.lanczos_steps
         )
         require(
             settled,
@@ -107,10 +109,11 @@ class MatrixFree(eqx.Module):
 
 def unconverged() -> str:
     """What to say of a solve that missed its tolerance."""
-    return (
+    message = (
         "The solve did not converge, as the system is too ill-conditioned. Raise the noise, or "
         "max_steps or rank in km.Iterative."
-    ) + f" {USE_X64}: float32 may be unable to get closer." * (epsilon() > 1e-10)
+    )
+    return f"{message} {USE_X64}: float32 may be unable to get closer." if is_single() else message
 
 
 def noise_vector(noise: Any, n: int) -> Array:
@@ -143,12 +146,12 @@ def solve(
     return _solve(as_kernel(k), X, b, number(noise), method or Iterative(), mesh=mesh)
 
 
-@operation
-def _solve(k: Kernel, X: Any, b: Any, noise: Any, method: Iterative, mesh: Mesh | None) -> Array:
-    k, B = ready(k), vectors(b)
+@on_plans
+def _solve(plan: Plan, X: Batch, b: Batch, noise: Any, method: Iterative) -> Array:
+    B = vectors(b)
     if not len(B):
         return shaped_like(B, b)
-    A = k.embed(X)
+    A = plan.embed(X)
     require_finite(B, "b")
-    require_finite(k.diagonal(A), "The kernel")
-    return shaped_like(MatrixFree.build(k, A, noise_vector(noise, len(B)), method).solve(B), b)
+    require_finite(plan.diagonal(A), "The kernel")
+    return shaped_like(MatrixFree.build(plan, A, noise_vector(noise, len(B)), method).solve(B), b)

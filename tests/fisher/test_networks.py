@@ -10,9 +10,8 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import kmjax as km
-from kmjax.core.kernel import ready
-from kmjax.density import structured
-from kmjax.numerics.checks import operation
+from kmjax._runtime import policy
+from kmjax.kernel import on_plans
 
 RNG = np.random.default_rng(0)
 normal = lambda *shape: (RNG.normal(size=shape) / shape[0] ** 0.5).astype("float32").astype(float)
@@ -55,12 +54,16 @@ def assert_close(found, expected, tolerance=1e-10):
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
-@operation
-def stages(k, X, Y):
+@on_plans
+def stages(plan, X, Y):
     """The Gram, diagonal, features and squared distances, from one compilation."""
-    k = ready(k)
-    A, B = k.embed(X), k.embed(Y)
-    return k.block(A, B), k.diagonal(A), k.features(A), k.gaps(A, B)
+    A, B = plan.embed(X), plan.embed(Y)
+    return plan.block(A, B), plan.diagonal(A), plan.features(A), plan.squared_distances(A, B)
+
+
+def kept(k):
+    """The shapes of what `k` keeps of the points X."""
+    return jax.eval_shape(lambda: on_plans(lambda plan, X: plan.embed(X))(k, X))
 
 
 def assert_stages(k, K, tolerance=1e-10):
@@ -76,10 +79,10 @@ def assert_stages(k, K, tolerance=1e-10):
 @pytest.mark.slow
 def test_factored_and_tiled_leaves_together_give_the_products_of_the_scores(monkeypatch):
     # The general leaves of Y are held, and those of X are made again in tiles.
-    monkeypatch.setattr(structured, "_HELD", 8 * 227)
+    monkeypatch.setattr(policy, "CPU", policy.CPU._replace(held_entries=8 * 227))
     k, S = km.Fisher(classifier, MIXED, km.Identity(), damping=1.0), np.vstack(scores(MIXED, X, Y))
-    A = jax.eval_shape(operation(lambda k, X: ready(k).embed(X)), k, X)
-    assert A.rest is None and [sorted(MIXED)[i] for i in A.outers] == ["W1", "W2"]
+    A = kept(k)
+    assert A.rest is None and [sorted(MIXED)[i] for i in A.factors] == ["W1", "W2"]
     assert_stages(k, S @ S.T / 2)
     assert_close(km.gram(k, X), (S @ S.T)[:12, :12] / 2)
 
@@ -229,7 +232,7 @@ def test_the_weights_of_each_library_are_factored(build):
     forward, theta = build()
     log_density = lambda theta, point: jax.nn.log_softmax(forward(theta, point[0]))[point[1]]
     k = km.Fisher(log_density, theta, km.Identity())
-    assert len(jax.eval_shape(operation(lambda k, X: ready(k).embed(X)), k, X).outers) == 2
+    assert len(kept(k).factors) == 2
     (S,) = scores(jax.tree.map(lambda x: np.asarray(x, float), theta), X, log_density=log_density)
     assert_close(km.gram(k, X), S @ S.T)
 

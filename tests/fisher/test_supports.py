@@ -30,7 +30,7 @@ def menu(**models):
 
     def kernel(support, name, theta):
         chosen = functools.partial(log_density, np.int32(list(models).index(name)))
-        return km.Fisher(chosen, jnp.asarray(theta, float), support)
+        return km.Fisher(chosen, list(theta), support)
 
     return kernel
 
@@ -81,14 +81,10 @@ WEIGHTS = 0.15 * np.pi * np.cosh(STEPS) * LEVELS * LEVELS[::-1]
 Z = np.linspace(-2, 2, 41)
 
 
-def rounded(x):
-    return np.asarray(jnp.asarray(x, float), float)
-
-
 def location_scale(name, location_score, information):
     def case(m, s):
-        x = rounded(m + s * Z)
-        z = (x - rounded(m)) / rounded(s)
+        x = m + s * Z
+        z = (x - m) / s
         scores = np.c_[location_score(z), z * location_score(z) - 1]
         return line(name, [m, s]), x, scores, np.diag(information)
 
@@ -96,24 +92,24 @@ def location_scale(name, location_score, information):
 
 
 def mixture(a, b):
-    x = rounded(np.where(Z < 0, a, b) + Z)
+    x = np.where(Z < 0, a, b) + Z
     return line("mixture", [a, b]), x, np.c_[(x - a) * (Z < 0), (x - b) * (Z >= 0)], np.eye(2) / 2
 
 
 def gamma(a, s):
-    x = rounded(scipy.stats.gamma.ppf(expit(2 * Z), a, scale=s))
+    x = scipy.stats.gamma.ppf(expit(2 * Z), a, scale=s)
     scores = np.c_[np.log(x / s) - digamma(a), x / s - a]
     return positive("gamma", [a, s]), x, scores, [[polygamma(1, a), 1], [1, a]]
 
 
 def beta(a, b):
-    x = rounded(expit(Z))
+    x = expit(Z)
     scores = np.c_[np.log(x) - digamma(a), np.log1p(-x) - digamma(b)] + digamma(a + b)
     return unit("beta", [a, b]), x, scores, np.diag(polygamma(1, [a, b])) - polygamma(1, a + b)
 
 
 def poisson(rate):
-    x = rounded(scipy.stats.poisson.ppf(expit(2 * Z), rate))
+    x = scipy.stats.poisson.ppf(expit(2 * Z), rate)
     return counts("poisson", [rate, 0]), x, np.c_[x - rate], [[rate]]
 
 
@@ -161,22 +157,14 @@ def assert_kernel(k, x, scores, information, tolerance):
         (poisson, (1e4,)),
         (geometric, (1e-6,)),
         (two_poissons, (3, 1e3)),
+        (gaussian, (1e4, 1e-3)),
+        (gamma, (1e4, 0.01)),
+        (gamma, (1e5, 1)),
+        (poisson, (1e8,)),
     ],
 )
 def test_closed_forms(precision, case, theta):
-    assert_kernel(*case(*theta), precision(1e-3, 1e-7 if theta == (0.5, 0.5) else 1e-9))
-
-
-@pytest.mark.parametrize(
-    ("case", "theta"),
-    [(gaussian, (1e4, 1e-3)), (gamma, (1e4, 0.01)), (gamma, (1e5, 1)), (poisson, (1e8,))],
-)
-def test_what_float32_cannot_resolve_is_refused(precision, case, theta):
-    if precision(False, True):
-        assert_kernel(*case(*theta), 1e-8)
-    else:
-        with pytest.raises(ValueError, match="jax_enable_x64"):
-            km.gram(*case(*theta)[:2])
+    assert_kernel(*case(*theta), precision(1e-6, 1e-7 if theta == (0.5, 0.5) else 1e-8))
 
 
 def test_a_spike_on_a_broad_background_is_found():
@@ -238,7 +226,7 @@ def test_invariance_and_mean_diagonal_at_random_parameters(precision, seed):
     ]
     tolerance = precision(1e-4, 1e-9)
     for kernel, reparameterised, distribution in pairs:
-        x = rounded(distribution.ppf(LEVELS))
+        x = distribution.ppf(LEVELS)
         K = km.gram(kernel, x)
         assert_allclose(km.gram(reparameterised, x), K, atol=tolerance * K.max())
         assert_allclose(WEIGHTS @ np.diag(K), 2, rtol=tolerance)

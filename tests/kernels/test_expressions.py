@@ -89,7 +89,7 @@ def bases(rng):
         (km.RationalQuadratic(1, c), lambda A, B: (1 + cdist(A, B) ** 2 / (2 * c)) ** -c),
         (km.Wendland(4 * c), lambda A, B: wendland(cdist(A, B) / (4 * c))),
         (km.Laplace(c), of_difference(lambda u: np.exp(-np.abs(u) / c))),
-        (km.Periodic(2, c), of_difference(lambda u: np.exp(-np.sin(np.pi * u / c) ** 2 / 2))),
+        (km.Periodic(2, c), of_difference(lambda u: np.exp(-(np.sin(np.pi * u / c) ** 2) / 2))),
         (km.Cosine(c), of_difference(lambda u: np.cos(c * u))),
         (km.Sinc(c), of_difference(lambda u: np.sinc(c * u / np.pi))),
         (km.spectral_mixture([1.0], [c], [1.0]), of_difference(wave)),

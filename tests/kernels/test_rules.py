@@ -14,7 +14,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 import kmjax as km
-from kmjax.testing import check_kernel
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(6, 3))

@@ -195,15 +195,14 @@ def test_spectral_mixture():
 )
 def test_frequencies_follow_the_spectral_measure(name):
     build, formula = FAMILIES[name]
-    draws = np.asarray(build(SCALES).frequencies(jax.random.key(0), 20_000, 3))
-    assert_allclose(np.cos(0.4 * X @ draws.T).mean(axis=1), formula(0.4 * X / SCALES), atol=0.02)
+    k = km.random_features(build(SCALES), jax.random.key(0), 40_000)
+    assert_allclose(
+        km.gram(k, 0.4 * X, np.zeros((1, 3)))[:, 0], formula(0.4 * X / SCALES), atol=0.02
+    )
 
 
-def test_frequency_weights_carry_the_slope_in_a_periodic_lengthscale():
-    def estimate(k):
-        draw = jax.random.key(0), 20_000, 1
-        return jnp.mean(k.frequency_weights(*draw) * jnp.cos(0.2 * k.frequencies(*draw)[:, 0]))
-
+def test_random_features_carry_the_slope_in_a_periodic_lengthscale():
+    estimate = lambda k: km.random_features(k, jax.random.key(0), 40_000)(0.0, 0.2)
     k = km.Periodic(1.2)
     exact = jax.grad(lambda k: k(0.0, 0.2))(k)
     assert_allclose(*map(jax.tree.leaves, (jax.jit(jax.grad(estimate))(k), exact)), rtol=0.06)

@@ -96,11 +96,12 @@ def test_a_loss_without_a_minimum_is_not_convergence(start, precision):
     assert np.isfinite(result.loss)
 
 
-@pytest.mark.parametrize("optimizer", [None, optax.sgd(0.4)], ids=["default", "sgd"])
+@pytest.mark.parametrize("optimizer", [None, optax.sgd(0.06)], ids=["default", "sgd"])
 def test_backs_off_where_the_loss_is_not_finite(optimizer):
-    result = km.fit(lambda x: 5 * x - jnp.log(x), 0.9, optimizer, 100)
+    # The first step lands below 0, where the loss is NaN.
+    result = km.fit(lambda x: 10 * (x - 0.2) ** 2 + 0 * jnp.log(x), 2.0, optimizer, 100)
     assert np.isfinite(result.history).all()
-    assert optimizer or result.params == pytest.approx(0.2)
+    assert result.params == pytest.approx(0.2, 1e-4)
     walled = km.fit(lambda x: jnp.where(x < 2, (x - 3) ** 2, jnp.nan), 0.0, optimizer)
     assert (walled.converged, walled.params) == (False, pytest.approx(2, 1e-3))
     assert "not finite" in walled.reason
@@ -111,10 +112,10 @@ def test_data_without_noise_ends_on_usable_values_with_the_reason(float32):
     loss = lambda p: -km.log_marginal_likelihood(p[0], x, np.sin(x), noise=p[1])
     result = km.fit(loss, (km.RBF(), km.Positive(0.1)))
     assert not result.converged
-    assert "x64" in result.reason
+    assert "cannot be factored" in result.reason
     assert loss(result.params) == pytest.approx(result.loss, 1e-2)
     with pytest.raises(ValueError, match=r"at the start.*cannot be factored"):
-        km.fit(loss, (km.RBF(), km.Positive(1e-9)))
+        km.fit(loss, (km.RBF(), km.Positive(1e-17)))
 
 
 def test_bad_calls_name_their_cause():

@@ -182,13 +182,10 @@ def test_alignment_with_a_constant_is_refused():
         km.alignment(km.RBF(1e9), X, Y)
 
 
-def test_float32_is_refused_only_where_it_is_inaccurate(float32):
+def test_little_noise_is_right_in_either_precision(precision):
     gram = ROUTES["dense"][1](8.0, X)
-    value = km.log_marginal_likelihood(km.RBF(8.0), X, Y, 1e-2 * NOISES)
-    assert value == pytest.approx(true_likelihood(gram, Y, 1e-2 * NOISES), 1e-3)
-    assert np.isfinite(np.linalg.cholesky(np.float32(gram + 2e-5 * np.diag(NOISES)))).all()
-    with pytest.raises(ValueError, match="x64"):
-        km.log_marginal_likelihood(km.RBF(8.0), X, Y, 2e-5 * NOISES)
+    value = km.log_marginal_likelihood(km.RBF(8.0), X, Y, 2e-5 * NOISES)
+    assert value == pytest.approx(true_likelihood(gram, Y, 2e-5 * NOISES), 1e-6)
 
 
 def test_a_kernel_built_in_a_numpyro_model():

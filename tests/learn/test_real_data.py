@@ -49,10 +49,9 @@ def test_mauna_loa(mauna_loa):
     assert -result.loss >= -115.0503  # scikit-learn's optimum from the same start
 
 
-@pytest.mark.parametrize("function", [km.log_marginal_likelihood, km.regress])
-def test_mauna_loa_needs_float64(function, mauna_loa, float32):
-    with pytest.raises(ValueError, match="x64"):
-        function(book_kernel(), *mauna_loa, noise=0.19**2)
+def test_mauna_loa_runs_under_default_settings(mauna_loa, float32):
+    found = km.log_marginal_likelihood(book_kernel(), *mauna_loa, noise=0.19**2)
+    assert found == pytest.approx(-117.022637, abs=2e-5)
 
 
 def test_diabetes(precision):

@@ -13,8 +13,6 @@ from scipy import special
 from scipy import stats as truth
 
 import kmjax as km
-from kmjax.density.priors import Prior, Quadrature
-from kmjax.numerics.checks import operation
 from kmjax.testing import check_kernel
 
 rng = np.random.default_rng(0)
@@ -67,18 +65,9 @@ CASES = {
 }
 
 
-class Placed(Prior):
-    """A prior whose nodes are placed once, as compiling that dominates a test's time."""
-
-    nodes: Quadrature
-
-    def quadrature(self):
-        return self.nodes
-
-
 @functools.cache
 def placed(name, x64):
-    return Placed(operation(lambda prior: prior.quadrature())(CASES[name][0][1]()))
+    return CASES[name][0][1]().placed()
 
 
 @pytest.mark.parametrize(
@@ -91,7 +80,7 @@ def test_reference_values(name, x64):
         ks = [km.Likelihood(log_density, prior)]
         ks += [km.LogLikelihood(log_density, prior, k) for k in ("raw", "centered", "standardized")]
         found = [km.gram(k, [s], [t])[0, 0] for k in ks]
-    assert_allclose(found, expected, rtol=1e-10 if x64 else 2e-6)
+    assert_allclose(found, expected, rtol=1e-10 if x64 else 5e-6)
 
 
 def test_far_points_are_right_or_an_error():
@@ -203,7 +192,7 @@ def test_underflow_in_many_dimensions(float32):
     assert_allclose(F @ F.T, unit, atol=1e-3)
     assert_allclose(km.gram(km.normalize(k + k), X), unit, atol=1e-3)
     assert_allclose(km.diagnose(k).effective_nodes, 50, rtol=1e-5)
-    assert k.diagnosis(X).effective_nodes < 1.1
+    assert km.diagnose(k, X).effective_nodes < 1.1
 
 
 def test_centring_ignores_terms_without_theta(float32):

@@ -14,7 +14,6 @@ from numpy.testing import assert_allclose
 import kmjax as km
 
 jax.config.update("jax_enable_x64", True)
-jax.config.update("jax_disable_most_optimizations", True)
 if sys.argv[1:]:
     address = f"127.0.0.1:{sys.argv[1]}"
     jax.distributed.initialize(

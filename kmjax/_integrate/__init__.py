@@ -1,0 +1,1 @@
+"""Adaptive rules for integrals and sums, wherever the mass of the integrand lies."""

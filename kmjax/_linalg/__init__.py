@@ -1,0 +1,1 @@
+"""Linear algebra and special functions on arrays. They know nothing of kernels."""

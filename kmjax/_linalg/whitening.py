@@ -1,0 +1,108 @@
+"""The inverse square root of an information matrix that may be singular or badly scaled.
+
+With D the root of the diagonal of I, the whitener is `W = D^-1 (D^-1 I D^-1)^(+1/2)`. `W W'` is a
+generalised inverse of I that ignores the units of the parameters, and W is smooth in I, so the
+features `score @ W` have true derivatives, where an eigenbasis would jump.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kmjax._runtime.transforms import safe_rsqrt, tangent_only
+
+# Each Newton step for a matrix root makes one more order of its derivatives exact.
+_EXACT_ORDERS = 3
+
+
+def reciprocal(x: Array) -> Array:
+    """`1 / x`, and 0 at 0."""
+    return jnp.where(x > 0, 1 / jnp.where(x > 0, x, 1), 0)
+
+
+def column_norms(M: Array) -> Array:
+    """The norms of the columns, without underflow or overflow."""
+    largest = jnp.abs(M).max(axis=0)
+    return largest * jnp.linalg.norm(M * reciprocal(largest), axis=0)
+
+
+class Spectrum(NamedTuple):
+    """`I = D V diag(values^2) V' D`, with D = `scales` and V = `vectors`, largest value first.
+
+    A direction whose value is 0 is left out of the inverse, and so is a parameter whose scale is.
+    """
+
+    scales: Array
+    values: Array
+    vectors: Array
+
+    @staticmethod
+    def of_root(R: Array, scales: Array) -> "Spectrum":
+        """The spectrum of `R'R`, which resolves values down to one rounding of the largest."""
+        _, values, vectors = jnp.linalg.svd(jnp.nan_to_num(R * reciprocal(scales)))
+        return Spectrum(scales, values, vectors.T)
+
+    @staticmethod
+    def of_matrix(information: Array) -> "Spectrum":
+        """The spectrum of a matrix, which resolves the squared values down to one rounding."""
+        scales = jnp.sqrt(jnp.diag(information))
+        unit = information * reciprocal(scales) * reciprocal(scales)[:, None]
+        squares, vectors = jnp.linalg.eigh(jnp.nan_to_num(unit))
+        return Spectrum(scales, jnp.sqrt(jnp.maximum(squares[::-1], 0)), vectors[:, ::-1])
+
+    def keeping(self, keep: Array) -> "Spectrum":
+        return self._replace(values=jnp.where(keep, self.values, 0))
+
+    @property
+    def directions(self) -> Array:
+        """The columns of V in the parameters' own units."""
+        return reciprocal(self.scales)[:, None] * self.vectors
+
+    @property
+    def basis(self) -> Array:
+        """B with `B' I B` the identity on the directions that are kept."""
+        return self.directions * reciprocal(self.values)
+
+    @property
+    def root(self) -> Array:
+        """R with `R' R = I`."""
+        return self.values[:, None] * self.vectors.T * self.scales
+
+    @property
+    def whitener(self) -> Array:
+        return self.basis @ self.vectors.T
+
+    def moving_whitener(
+        self, times_information: Callable[[Array], Array], diagonal: Array
+    ) -> Array:
+        """W, with its derivatives in I. `times_information(L)` is `L' I`, and `diagonal` is I's.
+
+        The derivatives of an eigenbasis fail at repeated eigenvalues. So the basis stays fixed, a
+        Cholesky factor near the identity keeps it white as I moves, and a polar factor turns it
+        back into the symmetric root.
+        """
+        basis, values = self.basis, jnp.where(self.values > 0, self.values, 1)
+        change = tangent_only(times_information(basis))
+        whiten = jnp.linalg.cholesky(jnp.eye(len(values)) + change @ basis)
+        solve = lambda M: jax.scipy.linalg.solve_triangular(whiten, M, lower=True)
+        variances = jnp.where(self.scales > 0, self.scales**2 + tangent_only(diagonal), 0)
+        loadings = solve(self.root + change) * safe_rsqrt(variances)
+        square = jnp.diag(values**2) + tangent_only(loadings @ loadings.T)
+        root = jnp.diag(values)
+        for _ in range(_EXACT_ORDERS):
+            root += (square - root @ root) / (values + values[:, None])
+        return self.whitener + tangent_only(solve(basis.T).T @ jnp.linalg.solve(root, loadings))
+
+
+def whiten_matrix(information: Array, least: Array | float) -> tuple[Array, Spectrum]:
+    """W for a symmetric semi-definite matrix, less the directions with values up to `least`.
+
+    The spectrum that comes with it still holds them all.
+    """
+    information = (information + information.T) / 2
+    spectrum = Spectrum.of_matrix(jax.lax.stop_gradient(information))
+    kept = spectrum.keeping(spectrum.values > least)
+    return kept.moving_whitener(lambda left: left.T @ information, jnp.diag(information)), spectrum

@@ -1,0 +1,1 @@
+"""How work runs: compiled operations and their checks, precision, tiles and devices."""

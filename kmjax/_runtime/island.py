@@ -1,0 +1,116 @@
+"""A stretch of float64 work inside a float32 program, under every JAX transformation.
+
+A plain `with jax.enable_x64(True)` fails under `grad` and `vmap(jit)`, because JAX applies their
+rules after the block has ended. So the work is one primitive, whose rules each enter the block
+again. Float64 arrays may pass from one island to another, as JAX moves them about unchanged, but
+all arithmetic on them must happen inside one.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+T = TypeVar("T")
+Body = Callable[..., list[Array]]
+
+# Part of the key of every `jit`, so that code traced in an island is never taken for other code.
+on_island = jax.make_user_context(False)
+
+_island_p = Primitive("float64")
+_island_p.multiple_results = True
+
+
+@contextlib.contextmanager
+def _inside() -> Iterator[None]:
+    with jax.enable_x64(True), jax.default_matmul_precision("highest"), on_island(True):
+        yield
+
+
+def island(work: Callable[[], T]) -> T:
+    """`work()` with x64 on. It closes over its inputs, and gives a tree of arrays."""
+    with _inside():
+        traced, shapes = jax.make_jaxpr(work, return_shape=True)()
+    # NumPy constants stay inside, as JAX would round them on their way in.
+    inner = [None if isinstance(x, Array) else x for x in traced.consts]
+    operands = [x for x in traced.consts if isinstance(x, Array)]
+    body = functools.partial(_run, traced.jaxpr, inner)
+    results = _island_p.bind(*operands, body=body, avals=tuple(traced.out_avals))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _run(jaxpr: Any, inner: list[Any], *operands: Array) -> list[Array]:
+    given = iter(operands)
+    return jax.core.eval_jaxpr(jaxpr, [next(given) if x is None else x for x in inner])
+
+
+def _of_some(body: Body, operands: Sequence[Any], chosen: list[int], wanted: list[int]) -> Body:
+    """The `wanted` results of `body`, as a function of the `chosen` operands."""
+
+    def some(*values: Array) -> list[Array]:
+        given = dict(zip(chosen, values, strict=True))
+        results = body(*(given.get(i, x) for i, x in enumerate(operands)))
+        return [results[i] for i in wanted]
+
+    return some
+
+
+def _evaluate(*operands: Array, body: Body, avals: Any) -> list[Array]:
+    with _inside():
+        return jax.jit(body)(*operands)
+
+
+def _lower(context: Any, *operands: Any, body: Body, avals: Any) -> Any:
+    with _inside():
+        return mlir.lower_fun(body, multiple_results=True)(context, *operands)
+
+
+def _jvp(primals: list[Array], tangents: list[Any], body: Body, avals: Any) -> tuple[Any, Any]:
+    """Two islands: the forward pass, and a linear one that reads what the first has saved."""
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    function = _of_some(body, primals, moving, list(range(len(avals))))
+    real = [i for i, aval in enumerate(avals) if jnp.issubdtype(aval.dtype, jnp.inexact)]
+
+    def split(*values: Array) -> tuple[list[Array], list[Array]]:
+        results = function(*values)
+        return [results[i] for i in real], results
+
+    def forward() -> Any:
+        return jax.linearize(split, *(primals[i] for i in moving), has_aux=True)[1:]
+
+    linear, results = island(forward)
+    slopes = dict(zip(real, island(lambda: linear(*(tangents[i] for i in moving))), strict=True))
+    return results, [slopes.get(i, ad.Zero(x.to_tangent_aval())) for i, x in enumerate(avals)]
+
+
+def _transpose(cotangents: list[Any], *operands: Any, body: Body, avals: Any) -> list[Any]:
+    linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    used = [i for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)]
+
+    def backward() -> tuple[Array, ...]:
+        inputs = [ad.instantiate_zeros(ad.Zero(operands[i].aval)) for i in linear]
+        pull = jax.linear_transpose(_of_some(body, operands, linear, used), *inputs)
+        return pull([cotangents[i] for i in used])
+
+    found = dict(zip(linear, island(backward), strict=True))
+    return [found.get(i) for i in range(len(operands))]
+
+
+def _batch(_: Any, operands: list[Array], axes: list[Any], body: Body, avals: Any) -> Any:
+    if all(axis is None for axis in axes):
+        return _island_p.bind(*operands, body=body, avals=avals), [None] * len(avals)
+    return island(lambda: jax.vmap(body, tuple(axes))(*operands)), [0] * len(avals)
+
+
+_island_p.def_impl(_evaluate)
+_island_p.def_abstract_eval(lambda *operands, body, avals: avals)
+mlir.register_lowering(_island_p, _lower)
+ad.primitive_jvps[_island_p] = _jvp
+ad.primitive_transposes[_island_p] = _transpose
+batching.fancy_primitive_batchers[_island_p] = _batch

@@ -1,0 +1,65 @@
+"""Compiled operations: what crosses their border, and in which precision."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from kmjax._runtime.checks import Check, checked, collect, report
+from kmjax._runtime.devices import run_on_mesh
+from kmjax._runtime.holding import Pinned, decode
+from kmjax._runtime.precision import in_float64, in_working_precision, with_all_digits
+from kmjax._runtime.transforms import concrete
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def operation(fn: Callable[P, T]) -> Callable[P, T]:
+    """Compile `fn` once per structure and shape, with full-precision matmuls and `require`.
+
+    Arrays and floats in the arguments are traced, in the working precision, and so are the arrays
+    that `holding` has hidden. All else is static.
+    """
+
+    def convert(*args: Any, **kwargs: Any) -> T:
+        args, kwargs = in_working_precision((args, kwargs))
+        return fn(*args, **kwargs)
+
+    return functools.wraps(fn)(_compiled(convert, fn.__name__, lambda leaf: leaf))
+
+
+def float64_operation(fn: Callable[P, T]) -> Callable[P, T]:
+    """`operation` with float64 as the working precision, as in `precision.in_float64`."""
+    return functools.wraps(fn)(_compiled(in_float64(fn), fn.__name__, with_all_digits))
+
+
+def _compiled(fn: Callable[..., T], name: str, admit: Callable[[Any], Any]) -> Callable[..., T]:
+    def run(traced: list[Any], static: tuple[Any, ...], structure: Any) -> Any:
+        leaves = [s if t is None else t for t, s in zip(traced, static, strict=True)]
+        args, kwargs = decode(jax.tree.unflatten(structure, leaves))
+        with jax.default_matmul_precision("highest"):
+            result, checks = collect(lambda: fn(*args, **kwargs))
+        return result, checks, jnp.array([check.ok for check in checks], bool).all()
+
+    run.__name__ = name
+    compiled = jax.jit(run, static_argnums=(1, 2))
+
+    @checked
+    def call(*args: Any, **kwargs: Any) -> T:
+        checks: list[Check]
+        leaves, structure = jax.tree.flatten((args, kwargs), lambda x: isinstance(x, Pinned))
+        leaves = [leaf.array if isinstance(leaf, Pinned) else leaf for leaf in leaves]
+        is_traced = [eqx.is_array(leaf) or isinstance(leaf, float) for leaf in leaves]
+        traced = [admit(x) if flag else None for x, flag in zip(leaves, is_traced, strict=True)]
+        static = tuple(None if flag else x for x, flag in zip(leaves, is_traced, strict=True))
+        result, checks, ok = run_on_mesh(lambda xs: compiled(xs, static, structure), traced)
+        # One flag stands for all, so that a sound call costs one read from the device.
+        if checks and not concrete(ok):
+            report(checks)
+        return result
+
+    return call

@@ -1,0 +1,48 @@
+"""The choices that depend on the kind of device. No other module asks which kind it is."""
+
+from typing import NamedTuple
+
+import jax
+
+
+class Policy(NamedTuple):
+    """How work is cut up on one kind of device.
+
+    Attributes:
+        tile_entries: the numbers in one tile of a loop over points.
+        tile_rows: the most points in such a tile.
+        tile_side: the side of a square tile of a Gram matrix.
+        held_entries: the most scores that are kept where keeping them saves making them again.
+        repair_rows: the rows of a distance matrix that one step computes again directly.
+        qr_rows: the rows of scores that one QR factorisation takes, at the least.
+        steers_compiler: whether to add the matmuls and the tiles that only XLA's CPU code needs.
+    """
+
+    tile_entries: int
+    tile_rows: int
+    tile_side: int
+    held_entries: int
+    repair_rows: int
+    qr_rows: int
+    steers_compiler: bool
+
+
+# A tile fits the cache of a core.
+CPU = Policy(2**20, 2048, 768, 2**25, 8, 256, steers_compiler=True)
+# A tile fills the device, since each step of a loop costs a launch.
+ACCELERATOR = Policy(2**25, 2**16, 4096, 2**28, 512, 2**14, steers_compiler=False)
+
+
+def policy() -> Policy:
+    """The choices for the default device."""
+    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+
+
+def rows_per_tile(width: int) -> int:
+    """How many rows of `width` numbers make a tile."""
+    return min(max(policy().tile_entries // max(width, 1), 8), policy().tile_rows)
+
+
+def rows_held(width: int) -> int:
+    """How many rows of `width` scores to hold at a time, where more rows save repeated work."""
+    return max(policy().held_entries // max(width, 1), 4)

@@ -1,0 +1,162 @@
+"""The precision policy.
+
+The working precision is JAX's own setting, and bulk work stays in it: Gram tiles, products, and
+the scores of large networks. Work that is small and delicate goes through `in_float64`, which
+raises the working precision for that stretch alone. No global setting changes.
+
+Three things carry float64 digits through a float32 program to such a stretch: `Wide` for points
+and for the results of earlier stretches, `holding.Pinned` for reference data, and `rounded` for
+hyperparameters.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kmjax._runtime.checks import collect, report
+from kmjax._runtime.island import island, on_island
+from kmjax._runtime.transforms import is_traced
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+USE_X64 = 'Turn on float64 with jax.config.update("jax_enable_x64", True)'
+# A hyperparameter with more entries than this is a weight matrix, which is bulk data.
+_FEW_ENTRIES = 2**16
+
+_unrounded: dict[int, np.ndarray] = {}
+
+
+def float_type() -> np.dtype:
+    """The float type of the working precision."""
+    return jax.dtypes.canonicalize_dtype(float)
+
+
+def is_single() -> bool:
+    """Whether the working precision is float32."""
+    return float_type() == np.float32
+
+
+def epsilon() -> float:
+    """The spacing of floats at 1, in the working precision."""
+    return float(jnp.finfo(float_type()).eps)
+
+
+def callers_type() -> np.dtype:
+    """The float type of the user's own program, which results keep."""
+    return np.dtype(np.float32) if on_island.value else float_type()
+
+
+@contextlib.contextmanager
+def in_float32() -> Iterator[None]:
+    """Lower the working precision, for bulk work inside `in_float64`."""
+    with jax.enable_x64(False), on_island(False):
+        yield
+
+
+def floats(x: Any) -> Array:
+    """`x` as an array of the working precision, never weakly typed."""
+    return jnp.asarray(x if isinstance(x, Array | list | tuple) else np.asarray(x), float_type())
+
+
+def to_device(x: ArrayLike) -> Array:
+    """A concrete JAX array with every digit of `x`, inside `jit` too."""
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        return jax.device_put(x if isinstance(x, Array) else np.array(x))
+
+
+def rounded(x: Any) -> Array:
+    """`floats(x)` for a hyperparameter. `unrounded` gives back the digits that it loses.
+
+    Leaves must have the working precision, or optimisers would change their type. So the digits
+    are remembered beside the very array, and an update, which makes a new one, leaves them behind.
+    """
+    if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x)):
+        return floats(x)
+    given = np.asarray(x)
+    with np.errstate(over="ignore"):
+        array = to_device(given.astype(float_type(), casting="same_kind"))
+    if is_single() and given.size <= _FEW_ENTRIES:
+        _unrounded[id(array)] = given.astype(np.float64)
+        weakref.finalize(array, _unrounded.pop, id(array), None)
+    return array
+
+
+def unrounded(x: T) -> T | np.ndarray:
+    """What `rounded` made `x` from, in float64, or else `x` itself."""
+    return _unrounded.get(id(x), x)
+
+
+def with_all_digits(leaf: Any) -> Any:
+    """A concrete float array or number in float64, unless it is bulk data in another type."""
+    is_concrete = isinstance(leaf, float) or (eqx.is_array(leaf) and not is_traced(leaf))
+    if not is_concrete or not jnp.issubdtype(getattr(leaf, "dtype", float), jnp.floating):
+        return leaf
+    if isinstance(leaf, Array) and (leaf.dtype.itemsize == 8 or leaf.size > _FEW_ENTRIES):
+        return leaf
+    return to_device(np.asarray(unrounded(leaf), np.float64))
+
+
+class Wide(eqx.Module, Generic[T]):
+    """An array, or a tree of them, that stays in float64 whatever the working precision.
+
+    Compute with `value` only inside `in_float64`, or after `in_working_precision`.
+    """
+
+    value: T
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (jax.tree.map(np.asarray, self.value),)
+
+
+def _restored(value: T) -> Wide[T]:
+    return Wide(jax.tree.map(to_device, value))
+
+
+def is_wide(x: object) -> bool:
+    return isinstance(x, Wide)
+
+
+def in_working_precision(tree: T) -> T:
+    """`tree` with its floats, and any 64-bit integers, in the working precision. `Wide` is kept."""
+
+    def leaf(x: Any) -> Any:
+        if not eqx.is_array(x) or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return x
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            dtype = float_type()
+        else:
+            dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+        is_ready = isinstance(x, Array) and x.dtype == dtype and not jax.typeof(x).weak_type
+        return x if is_ready else jax.lax.convert_element_type(x, dtype)
+
+    return jax.tree.map(leaf, tree, is_leaf=is_wide)
+
+
+def in_float64(fn: Callable[P, T]) -> Callable[P, T]:
+    """`fn`, working in float64. Results that are not `Wide` return to the caller's precision."""
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        def widened() -> T:
+            wide_args, wide_kwargs = in_working_precision((args, kwargs))
+            return fn(*wide_args, **wide_kwargs)
+
+        if not is_single():
+            return widened()
+        if (backend := jax.default_backend()) not in ("cpu", "gpu"):
+            raise ValueError(f"This needs float64, which a {backend} lacks. Run it on the CPU.")
+        result, checks = island(lambda: collect(widened))
+        report(checks)
+        return in_working_precision(result)
+
+    return call

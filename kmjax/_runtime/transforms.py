@@ -1,0 +1,90 @@
+"""Small helpers that steer JAX's transformations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+T = TypeVar("T")
+
+
+def concrete(x: Any) -> np.ndarray | None:
+    """The value of `x`, also under `jax.grad`; None under `jit` or `vmap`, where it has none."""
+    if isinstance(x, jax.core.Tracer):
+        x = jax.lax.stop_gradient(x)
+    return None if isinstance(x, jax.core.Tracer) else np.asarray(x)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether a transformation such as `jit` or `grad` is at work on some leaf of `tree`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def fixed(tree: T) -> T:
+    """`tree` without derivatives. Leaves that are not traced stay the objects that they are."""
+    stop = lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
+    return jax.tree.map(stop, tree)
+
+
+def nan_unless(ok: Array) -> Array:
+    """1 where `ok`, and NaN elsewhere.
+
+    As a factor it spoils a gradient too, where `jnp.where` would leave plausible zeros.
+    """
+    return jnp.where(ok, 1.0, jnp.nan)
+
+
+def full_precision(rule: Callable[..., T]) -> Callable[..., T]:
+    """A derivative rule with full-precision matmuls. JAX traces it outside its operation."""
+
+    @functools.wraps(rule)
+    def call(*args: Any) -> T:
+        with jax.default_matmul_precision("highest"):
+            return rule(*args)
+
+    return call
+
+
+@jax.custom_jvp
+def tangent_only(x: Array) -> Array:
+    """Zero, with the derivatives of `x` to every order.
+
+    `fast + tangent_only(smooth)` takes its value from one computation and its derivatives from
+    another. Unless it is differentiated, the compiler drops the second.
+    """
+    return jnp.where(False, x, 0)  # not zeros_like: under vmap it must be mapped if x is
+
+
+tangent_only.defjvp(lambda primals, tangents: (tangent_only(*primals), tangents[0]))
+
+
+@jax.custom_batching.custom_vmap
+def any_mapped(flags: Array) -> Array:
+    """`flags`, joined by "or" over every enclosing `vmap`, so that a branch on it stays one."""
+    return flags
+
+
+any_mapped.def_vmap(lambda _size, _batched, flags: (any_mapped(flags.any(axis=0)), False))
+
+
+def branch(flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """`lax.cond`, but where `flag` is concrete the other branch is not even compiled."""
+    if (known := concrete(flag)) is not None:
+        return if_true() if known else if_false()
+    return jax.lax.cond(any_mapped(flag), if_true, if_false)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """The square root, with value and slope 0 at and below 0."""
+    zero = x <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
+
+
+def safe_rsqrt(x: Array) -> Array:
+    """The inverse square root, with value and slope 0 at and below 0."""
+    zero = x <= 0
+    return jnp.where(zero, 0, jax.lax.rsqrt(jnp.where(zero, 1, x)))

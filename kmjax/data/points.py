@@ -1,0 +1,102 @@
+"""The views that kernels take of a batch: as vectors, or as the points a user's function sees."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kmjax._linalg.distances import Coordinates
+from kmjax._runtime.checks import require
+from kmjax._runtime.precision import USE_X64, Wide, float_type, is_single
+from kmjax.data.batches import Batch, Padded, Table, Unusable, is_field
+
+# A batch whose fields are bare arrays, or one point of such a batch.
+Points = Any
+
+
+def _join(parts: list[Coordinates]) -> Coordinates:
+    flat = lambda x: x.reshape(len(x), math.prod(x.shape[1:]))
+    high = jnp.concatenate([flat(part.high) for part in parts], axis=1)
+    if all(part.low is None for part in parts):
+        return Coordinates(high)
+    lows = [jnp.zeros_like(high) if low is None else low for high, low in parts]
+    return Coordinates(high, jnp.concatenate([flat(low) for low in lows], axis=1))
+
+
+def _split_wide(x: Array) -> Coordinates:
+    """A float64 array as two float32 ones. With x64 off, only `lax` leaves its type alone."""
+    high = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23)
+    low = jax.lax.convert_element_type(jax.lax.stop_gradient(jax.lax.sub(x, high)), jnp.float32)
+    return Coordinates(jax.lax.convert_element_type(x, jnp.float32), jnp.nan_to_num(low))
+
+
+def _split(field: Any) -> Coordinates:
+    if isinstance(field, Unusable):
+        raise ValueError(field.reason)
+    if isinstance(field, Table):
+        return _join([_split(column) for column in field.columns])
+    if isinstance(field, Wide):
+        return _split_wide(field.value) if is_single() else Coordinates(field.value)
+    if jnp.issubdtype(field.dtype, jnp.integer) and field.dtype.itemsize >= float_type().itemsize:
+        top, rest = (part.astype(float_type()) for part in (field - (field & 4095), field & 4095))
+        high = field.astype(float_type())
+        return Coordinates(high, (top - high) + rest)
+    return Coordinates(field.astype(float_type()))
+
+
+def coordinates(X: Batch | Coordinates) -> Coordinates:
+    """Each point as one float vector, with the digits that its differences need."""
+    if isinstance(X, Coordinates):
+        return X
+    fields = jax.tree.leaves(X, is_leaf=lambda x: is_field(x) or isinstance(x, Padded))
+    if any(isinstance(field, Padded) for field in fields):
+        raise TypeError(
+            "This kernel takes vectors, not padded sequences. Map them to features first, as in "
+            "km.warp(km.RBF(), fisher)."
+        )
+    return _join([_split(field) for field in fields])
+
+
+def vectors(X: Batch) -> Array:
+    """Each point as one float vector, shape (n, d)."""
+    return coordinates(X).high
+
+
+def _require_resolved(high: Array, low: Array) -> None:
+    """Fail if rounding moved the points by a real part of their spread."""
+    if not high.size:
+        return
+    offsets = (high - high[0]) + (low - low[0])
+    spread = jnp.nanmax(offsets, axis=0) - jnp.nanmin(offsets, axis=0)
+    lost, size = jnp.abs(low).max(axis=0), jnp.nanmax(jnp.abs(high), axis=0)
+    blurred = (lost > 1e-3 * spread) & (spread > 1e-12 * size)
+    bad = blurred | ((lost >= 0.5) & (size > 10 * spread))
+    require(
+        ~bad,
+        "Rounding to float32 moves points near {:.10g} by up to {:.2g}, too much for their "
+        f"spread. {USE_X64}, or subtract an offset from the data first.",
+        jnp.where(bad, size, 0).max(),
+        jnp.where(bad, lost, 0).max(),
+    )
+
+
+def plain(X: Batch) -> Points:
+    """The batch as a pytree of bare arrays, for a user's function. Call it once, in `embed`."""
+
+    def bare(field: Any) -> Array:
+        high, low = _split(field)
+        if low is not None and is_single():
+            _require_resolved(high, low)
+        if isinstance(field, Table) and not any(map(is_field, field.columns)):
+            return jnp.column_stack(field.columns)
+        return high if is_field(field) else field
+
+    return jax.tree.map(bare, X, is_leaf=is_field)
+
+
+def holds_nan(X: Points) -> Array:
+    """For each point, whether it holds NaN."""
+    flags = [jnp.isnan(x).any(axis=range(1, x.ndim)) for x in jax.tree.leaves(X)]
+    return jnp.stack(flags).any(axis=0)

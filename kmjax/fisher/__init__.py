@@ -1,0 +1,23 @@
+"""The Fisher kernel: scores, from a source of points, summed into a metric."""
+
+from kmjax.fisher.kernel import Fisher, information
+from kmjax.fisher.model import score
+from kmjax.fisher.sources.conditional import Conditional
+from kmjax.fisher.sources.empirical import Empirical
+from kmjax.fisher.sources.given import Identity, Known
+from kmjax.fisher.sources.sampled import Sampled
+from kmjax.fisher.sources.supports import Continuous, Counts, Finite
+
+__all__ = [
+    "Conditional",
+    "Continuous",
+    "Counts",
+    "Empirical",
+    "Finite",
+    "Fisher",
+    "Identity",
+    "Known",
+    "Sampled",
+    "information",
+    "score",
+]

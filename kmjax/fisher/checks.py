@@ -1,0 +1,168 @@
+"""The self-checks of the Fisher information: what holds for every regular model must hold here.
+
+This one suite runs for every metric. An operation raises for the first check that fails, and
+`diagnose` reports it.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from kmjax._integrate.refinement import Rule
+from kmjax._runtime.checks import Check
+from kmjax._runtime.precision import is_single
+from kmjax._runtime.transforms import fixed
+from kmjax.fisher.metrics.base import Summary
+from kmjax.fisher.routes import Problem
+from kmjax.fisher.shifting import shift_checks
+from kmjax.fisher.sources.base import Measure
+
+# An exact mean score may lie this many standard deviations from 0, in float64 and in float32.
+_MEAN_FLOOR, _MEAN_FLOOR_IN_FLOAT32 = 1e-4, 2e-3
+# Without whitening, the square of an exact mean score may be this share of the trace of I. That
+# is far looser, and is there for a damping so large that it hides the whitened one.
+_RAW_MEAN_SHARE = 1e-3
+# The raw mean of draws may lie this many standard errors from 0.
+_RAW_MEAN_ERRORS = 6
+# A mass whose log is above this is 1 or more.
+_FULL_LOG_MASS = -1e-3
+
+_POINTS = {"exact": "the support", "sampled": "the sampler's draws", "data": "the Empirical data"}
+_DISCRETE = "a discrete model needs km.Counts() or km.Finite(values)"
+
+
+class Moments(NamedTuple):
+    """The mean scores of `Rows.multipliers`, and the first bad row, or else the length."""
+
+    means: Array
+    bad_row: Array
+
+
+class Findings(NamedTuple):
+    """Figures on the information, None where the source gives none, and the checks in order."""
+
+    rank: Array
+    log_mass: Array | None = None
+    mean_score: Array | None = None
+    error: Array | None = None
+    checks: tuple[Check, ...] = ()
+
+
+def examine(problem: Problem, measure: Measure, moments: Moments, summary: Summary) -> Findings:
+    """The figures and the checks for an information that was summed over `measure`."""
+    tile = measure.tile
+    measure = measure._replace(tile=lambda indices: fixed(tile(indices)))
+    error, checks = jnp.zeros(()), list[Check]()
+    if measure.rule is not None:
+        error, checks = convergence_checks(problem, measure.rule, summary.variances)
+    elif measure.kind != "exact":
+        # Each entry of I errs by `sqrt(2 / n)` for Normal scores, and a whitened score meets many.
+        error = jnp.sqrt(jnp.where(summary.is_white, summary.degrees + 1, 2) / measure.length)
+    checks.append(
+        Check(
+            moments.bad_row == measure.length,
+            f"The log-density or its score is not finite at row {{}} of {_POINTS[measure.kind]}. "
+            "That point lies outside the model's support or holds NaN, or theta is not valid.",
+            (moments.bad_row,),
+        )
+    )
+    checks += summary.checks
+    if measure.kind != "data":
+        checks.append(_zero_mean(problem, measure, moments, summary, error))
+        checks += shift_checks(problem, measure, summary.variances)
+    if measure.rule is not None and problem.normalized and measure.groups == 1:
+        checks.append(_no_missed_mode(problem, measure, measure.rule))
+    mean_score = jnp.sqrt(summary.mean_squares.max())
+    return Findings(summary.rank.astype(float), measure.log_mass, mean_score, error, tuple(checks))
+
+
+def convergence_checks(problem: Problem, rule: Rule, variances: Array) -> tuple[Array, list[Check]]:
+    """The error of a rule, and the checks on it. A score matters as far as the kernel uses it."""
+    shares = jnp.where(variances > 0, rule.scales**2 / (variances + problem.damping), 0)
+    weights = jnp.append(1, jnp.fmin(shares, 1))
+    error, truncation = (
+        jnp.where(weights > 0, weights * e, 0).max() for e in (rule.errors, rule.truncation)
+    )
+    found, tolerance = jnp.isfinite(rule.log_mass), problem.source.support.tolerance
+    return jnp.where(found, jnp.maximum(error, rule.undefined), jnp.inf), [
+        Check(
+            rule.undefined <= tolerance,
+            "The score is not finite over {:.2g} of the model's mass. A jnp.where may hide a NaN "
+            "or an infinity, which still reaches the gradient, or theta is at a limit.",
+            (rule.undefined,),
+        ),
+        Check(
+            found,
+            "No mass was found on the support, so there is no mean score or information: the "
+            "log-density is -inf or NaN at every node. Check that theta is valid and the support "
+            f"is the model's; {_DISCRETE}. Work in logs (logsumexp), as a density underflows.",
+        ),
+        Check(
+            ~(truncation > tolerance),
+            "The information has not converged (relative error {:.2g}): mass remains at an end of "
+            "the support, past the reach of floating point. The declared support may be wider "
+            "than the model's, or the density may not be integrable. If it is very singular at an "
+            "end, transform the data, say by log or logit, or use km.Sampled.",
+            (error,),
+        ),
+        Check(
+            error <= tolerance,
+            "The information has not converged (relative error {:.2g}), so neither has the mean "
+            "score. It may be infinite, as when the support depends on theta; the log-density may "
+            f"be too rough or sharp to integrate (then use km.Sampled); or {_DISCRETE}.",
+            (error,),
+        ),
+    ]
+
+
+def _zero_mean(
+    problem: Problem, measure: Measure, moments: Moments, summary: Summary, error: Array
+) -> Check:
+    """The score has mean zero. Its whitened mean has no unit."""
+    square, degrees = summary.mean_squares.max(), summary.degrees
+    raw = jnp.nan_to_num(
+        jnp.sum(moments.means**2, axis=1).max() / summary.variances.sum(), posinf=0
+    )
+    floor = _MEAN_FLOOR_IN_FLOAT32 if is_single() else _MEAN_FLOOR
+    limit = (floor + 3 * summary.roundoff) ** 2 * (1 + degrees / 10)
+    if measure.kind == "sampled":
+        # Over N draws, N times the square is chi-squared, or wider if the scores are correlated.
+        spread = jnp.where(summary.is_white, 1, jnp.maximum(degrees, 1))
+        limit += (degrees + 10 * jnp.sqrt(degrees * spread) + 25 * spread) / measure.length
+        ok = square <= limit
+        if problem.damped:
+            # Whitening magnifies the bias left by rare outcomes that were not drawn, of which a
+            # confident classifier has many. So the raw mean must be far from 0 as well.
+            ok |= raw * measure.length <= _RAW_MEAN_ERRORS**2
+        other = "the sampler may not be the model's, or draws too few of its rare outcomes"
+    else:
+        ok = square <= limit + (5 * error) ** 2
+        if problem.damped:
+            ok, square = ok & (raw <= _RAW_MEAN_SHARE), jnp.maximum(square, raw)
+        other = f"the declared support may not be the model's ({_DISCRETE})"
+    return Check(
+        ok,
+        "The mean score is {:.3g} standard deviations from 0, so this is not the information of "
+        "a regular model. The log-density may lack a normaliser that depends on theta (then "
+        f"pass normalized=False), its support may depend on theta, or {other}.",
+        (jnp.sqrt(square),),
+    )
+
+
+def _no_missed_mode(problem: Problem, measure: Measure, rule: Rule) -> Check:
+    """A mode that was missed looks like a dropped constant, but its parameters get no score."""
+    model, X = problem.model, measure.tile(jnp.zeros(1, int))[0]
+    total, pull = jax.vjp(lambda p: jax.vmap(lambda x: model.log_prob(x, p))(X), model.parameters)
+    # NaN sent back through the log-density reaches exactly the parameters that it reads.
+    is_read = jnp.isnan(ravel_pytree(pull(jnp.full_like(total, jnp.nan)))[0])
+    idle = is_read & (rule.scales == 0)
+    return Check(
+        ~(idle.any() & (rule.log_mass < _FULL_LOG_MASS)),
+        "The mass found is {:.3g}, and entry {} of theta has no information there, so a mode "
+        "was probably missed. Work in logs (logsumexp), as a density underflows, or use "
+        "km.Sampled.",
+        (jnp.exp(rule.log_mass), idle.argmax()),
+    )

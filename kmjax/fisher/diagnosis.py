@@ -1,0 +1,59 @@
+"""The figures behind the self-checks of a Fisher kernel."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kmjax._runtime.holding import decode
+from kmjax._runtime.precision import in_working_precision
+from kmjax.fisher.kernel import Fisher, ReadyFisher, problem_of
+from kmjax.fisher.pipeline import work_out
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """Figures on a Fisher kernel's information. One that its source cannot give is None.
+
+    Attributes:
+        mass: the integral or sum of the density, 1 unless a constant was dropped. For
+            `Conditional`, that of the covariate where it is farthest from 1.
+        mean_score: the length of the mean score in standard deviations, 0 for a regular model.
+        rank: the number of directions in theta that have information.
+        error: the estimated relative error of the kernel. For n draws or data it is
+            `sqrt((rank + 1) / n)`, which is right for Normal scores.
+        size: the number of parameters.
+        problem: the error that the kernel's operations raise, or None. Not known under `jit`.
+    """
+
+    mass: Array | None
+    mean_score: Array | None
+    rank: Array
+    error: Array | None
+    size: int = dataclasses.field(metadata={"static": True})
+    problem: str | None = dataclasses.field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        def show(value: Any, spec: str) -> str:
+            return "not known" if value is None else format(value, "" if jnp.ndim(value) else spec)
+
+        return (
+            f"mass        {show(self.mass, '.9g')}\n"
+            f"mean_score  {show(self.mean_score, '.2g')} (standard deviations from 0)\n"
+            f"rank        {self.rank} of {self.size}\n"
+            f"error       {show(self.error, '.2g')} (relative, estimated)\n"
+            f"problem     {self.problem or 'none found'}"
+        )
+
+
+def diagnose_fisher(k: Fisher | ReadyFisher) -> Diagnosis:
+    """The figures of the suite of checks, and the first of its failures."""
+    problem = problem_of(k)
+    findings = (work_out(problem) if isinstance(k, Fisher) else k.information).value.findings
+    failure = next(filter(None, (check.failure() for check in findings.checks)), None)
+    rank, log_mass, mean_score, error = in_working_precision(decode(findings[:4]))
+    mass = None if log_mass is None else jnp.exp(log_mass)
+    return Diagnosis(mass, mean_score, rank.astype(int), error, problem.model.size, failure)

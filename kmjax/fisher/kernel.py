@@ -1,0 +1,195 @@
+"""The Fisher kernel."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+from jax import Array
+
+from kmjax._runtime.checks import checked, report
+from kmjax._runtime.holding import Held
+from kmjax._runtime.limits import require_memory
+from kmjax._runtime.operations import float64_operation
+from kmjax._runtime.precision import Wide, in_working_precision, with_all_digits
+from kmjax.fisher.distributions import from_numpyro
+from kmjax.fisher.model import LogDensity, build_model, pin_log_density
+from kmjax.fisher.pipeline import Information, work_out
+from kmjax.fisher.plans import fisher_plan
+from kmjax.fisher.routes import Problem
+from kmjax.fisher.sources.base import Source
+from kmjax.fisher.sources.given import Given
+from kmjax.kernel import Kernel, WithSetUp, as_kernel
+from kmjax.kernels.freezing import Frozen
+from kmjax.kernels.tying import untied
+from kmjax.params.domains import (
+    Domain,
+    hyperparameter,
+    parameters,
+    reference,
+    require_domains,
+    unwrap,
+)
+from kmjax.params.printing import call
+from kmjax.plans.base import Plan
+
+# With fewer draws than this, the error of a covariate's mean score passes a tenth of the score.
+_LEAST_CENTRING_DRAWS = 100
+
+_CHOICES = """A log-density does not say where its mass lies, so choose one:
+  km.Continuous(lower, upper)          the integral under the model
+  km.Finite(values), km.Counts()       the exact sum over those points, or over 0, 1, 2, ...
+  km.Sampled(sampler, key)             the mean over draws from the model
+  km.Conditional(covariates, response) for a model of y given x
+  km.Empirical(X)                      the mean over data (the empirical Fisher)
+  km.Known(value), km.Identity()       a given matrix or diagonal, or none"""
+
+
+class Fisher(WithSetUp):
+    """`score(s)' I^+ score(t)`, where the score is the gradient of `log_density` in `theta`.
+
+    Args:
+        log_density: `log_density(theta, x)`, one number for one observation.
+        theta: any pytree of parameters. It is a hyperparameter, and its entries take marks.
+        information: where I comes from, such as `Continuous()`, `Sampled(...)` or `Empirical(X)`.
+        structure: `"full"`, or `"diagonal"` to keep only the diagonal of I.
+        damping: the multiple of the identity to add to I. It is trained only if marked.
+        normalized: false if the log-density lacks a normaliser that depends on theta.
+    """
+
+    theta: Held
+    information: Source
+    structure: str = eqx.field(static=True)
+    normalized: bool = eqx.field(static=True)
+    log_density: Held = reference()
+    damping: Array | None = hyperparameter(Domain(lower=0.0, trained="if marked"))
+
+    def __init__(
+        self,
+        log_density: LogDensity,
+        theta: Any,
+        information: Source | None = None,
+        *,
+        structure: Literal["full", "diagonal"] = "full",
+        damping: Any = 0.0,
+        normalized: bool = True,
+    ):
+        self.log_density = pin_log_density(log_density)
+        if not isinstance(information, Source):
+            got = "is missing" if information is None else f"cannot be {information!r:.60}"
+            raise TypeError(
+                f"Fisher(log_density, theta, information): information {got}. {_CHOICES}"
+            )
+        if structure not in ("full", "diagonal"):
+            raise ValueError(f"structure must be 'full' or 'diagonal', got {structure!r}.")
+        if not normalized and isinstance(information, Given):
+            raise ValueError(
+                f"normalized=False needs the model's mean score, which "
+                f"{type(information).__name__} cannot give. Use a support or a sampler."
+            )
+        response = information.support
+        draws = (
+            response.num_points() if response.is_random and response is not information else None
+        )
+        if not normalized and draws is not None and draws < _LEAST_CENTRING_DRAWS:
+            raise ValueError(
+                "normalized=False takes the mean score at each covariate from its own draws, "
+                f"which needs num_samples of at least {_LEAST_CENTRING_DRAWS}, got {draws}."
+            )
+        self.theta = parameters(theta)
+        self.information = information
+        self.damping = None if isinstance(damping, numbers.Real) and damping == 0 else damping
+        self.structure = structure
+        self.normalized = bool(normalized)
+
+    def __check_init__(self) -> None:
+        if self.damping is not None and (shape := unwrap(self.damping).shape):
+            raise ValueError(f"damping must be one number, got shape {shape}.")
+
+    @classmethod
+    def from_distribution(
+        cls, build: Callable[[Any], Any], theta: Any, key: Array | None = None, **options: Any
+    ) -> "Fisher":
+        """The Fisher kernel of the NumPyro distribution `build(theta)`.
+
+        The information is exact if a point is a scalar. Otherwise it is sampled, which needs `key`.
+        `options` are `structure`, `damping`, and `num_samples` for a sampled information.
+        """
+        log_density, source = from_numpyro(build, theta, key, options.pop("num_samples", 10_000))
+        return cls(log_density, theta, source, **options)
+
+    def _problem(self) -> Problem:
+        require_domains(self)
+        model = build_model(self.log_density, self.theta)
+        source, damping = unwrap((self.information, self.damping))
+        return Problem(model, source, damping, self.structure, self.normalized)
+
+    def _set_up(self) -> "ReadyFisher":
+        return ReadyFisher.of(self._problem())
+
+
+class ReadyFisher(Kernel):
+    """A Fisher kernel whose information has been worked out and has passed its checks."""
+
+    problem: Wide[Problem] = reference()
+    information: Wide[Information] = reference()
+
+    @staticmethod
+    def of(problem: Problem) -> "ReadyFisher":
+        source, size = problem.source, problem.model.size
+        is_exactly_inverted = problem.structure == "full" and not problem.damped
+        if is_exactly_inverted and source.is_random and (rows := source.num_points() or 0) < size:
+            raise ValueError(
+                f"{type(source).__name__} has {rows} points for {size} parameters, so the "
+                "information is singular by chance and the kernel means nothing. Use more "
+                'points, damping > 0 or structure="diagonal"; km.project shortens the features.'
+            )
+        found = work_out(problem).value
+        report(found.findings.checks)
+        found = found._replace(findings=found.findings._replace(checks=()))
+        kept = problem if problem.is_large else jax.tree.map(with_all_digits, problem)
+        return ReadyFisher(Wide(kept), Wide(found))
+
+    def __repr__(self) -> str:
+        model = self.problem.value.model
+        return call("Fisher", model.log_density, model.theta, ...)
+
+    def _plan(self) -> Plan:
+        return fisher_plan(self.problem, self.information)
+
+
+def fisher_in(k: Kernel, who: str) -> "Fisher | ReadyFisher":
+    """`k`, which `who` needs to be a Fisher kernel, without any `freeze` or `tie` around it."""
+    k = untied(as_kernel(k))
+    while isinstance(k, Frozen):
+        k = k.thawed()
+    if not isinstance(k, Fisher | ReadyFisher):
+        raise TypeError(f"{who} needs a km.Fisher kernel, frozen or not, got {type(k).__name__}.")
+    return k
+
+
+def problem_of(k: Fisher | ReadyFisher) -> Problem:
+    return k._problem() if isinstance(k, Fisher) else k.problem.value
+
+
+def ready(k: Fisher | ReadyFisher) -> ReadyFisher:
+    return k._set_up() if isinstance(k, Fisher) else k
+
+
+@checked
+def information(k: Kernel) -> Array:
+    """The (P, P) matrix that a Fisher kernel inverts, in the `ravel_pytree` order of theta.
+
+    The kernel's `structure` and `damping` are applied.
+    """
+    fisher = fisher_in(k, "information")
+    size = problem_of(fisher).model.size
+    require_memory((size, size), "The information", "Score fewer parameters.", copies=3)
+    return _matrix(ready(fisher))
+
+
+@float64_operation
+def _matrix(k: ReadyFisher) -> Array:
+    model, metric = in_working_precision((k.problem.value.model, k.information.value.metric))
+    return metric.matrix(model)

@@ -1,0 +1,1 @@
+"""The forms in which an information is summed, kept and inverted."""

@@ -1,0 +1,88 @@
+"""What every metric gives: an information in a form that can be inverted."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+from jax import Array
+
+from kmjax._runtime.checks import Check
+from kmjax.fisher.model import Model
+from kmjax.fisher.rows import Rows, Tile
+
+# A score with at least this share of round-off holds no information: it is redundant.
+REDUNDANT = 0.05
+
+
+class Metric(eqx.Module):
+    """`I + damping * identity`, ready to be inverted."""
+
+    def whiten(self, S: Array) -> Array:
+        """Rows of scores times a root of the inverse."""
+        raise NotImplementedError
+
+    def matrix(self, model: Model) -> Array:
+        """The (P, P) matrix itself."""
+        raise NotImplementedError
+
+
+class Summary(NamedTuple):
+    """What the checks need to know of an information, whatever its metric.
+
+    With d the damping:
+
+    Attributes:
+        variances: the diagonal of I, and 0 for a parameter whose score is only round-off.
+        mean_squares: `m' (I + d)^+ m` for each mean score m that `finish` was given.
+        rank: that of `I + d`.
+        degrees: the trace of `I (I + d)^+`, which is the rank of I if d is 0.
+        roundoff: the largest share of round-off in a whitened score.
+        is_white: whether the whitened scores are uncorrelated.
+        checks: those on the metric's own accuracy.
+        doubtful: whether the builder's `fallback` must do the work again.
+    """
+
+    variances: Array
+    mean_squares: Array
+    rank: Array
+    degrees: Array
+    roundoff: Array
+    is_white: Array
+    checks: tuple[Check, ...]
+    doubtful: Array
+
+
+class Builder(eqx.Module):
+    """Sums tiles of weighted scores into a metric. Only `moving` carries derivatives.
+
+    A builder has no arrays, so it is part of the structure of the compiled code.
+    """
+
+    def rows(self, rows: Rows) -> Rows:
+        """`rows`, set to give the scores in the form that `update` takes."""
+        return rows
+
+    def tile_rows(self, rows: Rows) -> int:
+        return rows.tile_rows
+
+    def init(self, rows: Rows, damping: Array) -> Any:
+        """The state before the first tile."""
+        raise NotImplementedError
+
+    def update(self, state: Any, tile: Tile, rows: Rows) -> Any:
+        """The state after one more tile."""
+        raise NotImplementedError
+
+    def finish(
+        self, state: Any, rows: Rows, damping: Array, means: Array
+    ) -> tuple[Metric, Summary]:
+        """The metric and its summary. The rows of `means` follow `Rows.multipliers`."""
+        raise NotImplementedError
+
+    def moving(self, metric: Any, rows: Rows, damping: Array) -> Metric:
+        """The metric that `finish` gave, with its derivatives in the rows and the damping."""
+        raise NotImplementedError
+
+    @property
+    def fallback(self) -> "Builder | None":
+        """The slower builder for the cases that this one finds doubtful."""
+        return None

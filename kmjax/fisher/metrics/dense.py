@@ -1,0 +1,214 @@
+"""The whole P x P information, and which of its directions are kept.
+
+At unit diagonal, each direction has a length and a round-off. One that is all round-off is
+redundant, and is dropped. One that stands well clear of its round-off is kept. Any other cannot be
+resolved, which is an error.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kmjax._linalg.whitening import Spectrum, column_norms, reciprocal
+from kmjax._runtime.checks import Check
+from kmjax._runtime.island import on_island
+from kmjax._runtime.policy import policy
+from kmjax._runtime.precision import epsilon
+from kmjax._runtime.transforms import tangent_only
+from kmjax.fisher.metrics.base import REDUNDANT, Builder, Metric, Summary
+from kmjax.fisher.model import Model
+from kmjax.fisher.rows import Rows, Tile
+
+# A direction is resolved if round-off is at most this share of it.
+RESOLVED = 1e-3
+# Factoring the scores moves each direction by up to this many roundings of the longest.
+_FACTORING_ERROR = 32
+# Forming I squares the condition number. It keeps three digits of an eigenvalue above this share
+# of the largest in float32. In float64 it keeps what a float32 result needs, or else ten digits.
+_STRONG_IN_FLOAT32, _STRONG_FOR_FLOAT32, _STRONG_FOR_FLOAT64 = 1.5e-4, 1e-9, 3e-6
+# Forming I can vouch for this many redundant directions.
+_MOST_REDUNDANT = 8
+
+UNRESOLVED = (
+    "A direction of the information cannot be resolved: the scores of some parameters are so "
+    "nearly redundant that they differ by {:.2g} of their size, or less. Centre and scale the "
+    "covariates, reparameterise, or add damping."
+)
+
+
+class Full(Metric):
+    """The matrix and its whitener. `spectrum` is there only until the derivatives are attached."""
+
+    information: Array
+    whitener: Array
+    spectrum: Spectrum | None = None
+
+    def whiten(self, S: Array) -> Array:
+        return S @ self.whitener
+
+    def matrix(self, model: Model) -> Array:
+        return self.information
+
+
+def is_resolved(spectrum: Spectrum, noise: Array, kept: Array, resolved: Array) -> Check:
+    """The check that each direction that is `kept` is `resolved`, and that the rest are redundant.
+
+    Powers of an uncentred covariate give directions that shrink by a steady factor. If the next
+    of such a run would lie under the `noise`, a direction that was dropped may well be real.
+    """
+    values = jnp.concatenate([jnp.ones(2), jnp.sort(jnp.where(kept, spectrum.values, 0))[::-1]])
+    last, before = values[kept.sum() + 1], values[kept.sum()]
+    is_dropped = kept.sum() < jnp.sum(spectrum.scales > 0)
+    fades = is_dropped & (last * last / before * REDUNDANT < jnp.max(noise * ~kept))
+    return Check(jnp.all(resolved | ~kept) & ~fades, UNRESOLVED, (last,))
+
+
+def _finish(
+    spectrum: Spectrum, noise: Array, damping: Array, means: Array, doubtful: Array
+) -> tuple[Metric, Summary]:
+    """The metric of a spectrum. The rows of `noise` are the round-off in some weighted scores."""
+    floor = _FACTORING_ERROR * epsilon() * spectrum.values[0]
+    noise = jnp.maximum(column_norms(noise @ spectrum.directions), floor)
+    shares = noise * reciprocal(spectrum.values)
+    kept = (spectrum.values > 0) & (shares < REDUNDANT)
+    check = is_resolved(spectrum, noise, kept, shares <= RESOLVED)
+    root, spectrum = spectrum.root, spectrum.keeping(kept)
+    metric = Full(root.T @ root, spectrum.whitener, spectrum)
+    return metric, Summary(
+        variances=jnp.maximum(spectrum.scales**2 - damping, 0),
+        mean_squares=jnp.sum(metric.whiten(means) ** 2, axis=1),
+        rank=kept.sum(),
+        degrees=jnp.maximum(kept.sum() - damping * jnp.sum(metric.whitener**2), 0),
+        roundoff=jnp.max(shares * kept),
+        is_white=jnp.array(True),
+        checks=(check,),
+        doubtful=doubtful,
+    )
+
+
+class _FullBuilder(Builder):
+    def moving(self, metric: Full, rows: Rows, damping: Array) -> Metric:
+        assert metric.spectrum is not None
+        rows = rows._replace(single=False)
+
+        def times_information(left: Array) -> Array:
+            def term(tile: Tile) -> Array:
+                S = tile.scores.matrix()
+                return (tile.weights[:, None] * (S @ left)).T @ S
+
+            return rows.sum(term, left) + damping * left.T
+
+        diagonal = rows.sum(lambda tile: tile.scores.moment(tile.weights, 2), metric.whitener[0])
+        information = metric.information + tangent_only(times_information(jnp.eye(len(diagonal))))
+        return Full(
+            information, metric.spectrum.moving_whitener(times_information, diagonal + damping)
+        )
+
+
+class ByQR(_FullBuilder):
+    """Factors the scores, which resolves directions down to 1e-11 of the longest."""
+
+    def tile_rows(self, rows: Rows) -> int:
+        return max(rows.tile_rows, rows.model.size)
+
+    def init(self, rows: Rows, damping: Array) -> Array:
+        return jnp.sqrt(damping) * jnp.eye(rows.model.size)
+
+    def update(self, state: Array, tile: Tile, rows: Rows) -> Array:
+        """The rows are reduced in short blocks first.
+
+        Over many equal rows, as categories give, the round-off of one long QR grows until it
+        passes for a direction with information.
+        """
+        S, size = tile.weighted, len(state)
+        if len(S) > (block := max(policy().qr_rows, 8 * size)):
+            S = jnp.pad(S, [(0, -len(S) % block), (0, 0)]).reshape(-1, block, size)
+            S = jnp.linalg.qr(S, mode="r").reshape(-1, size)
+        return jnp.linalg.qr(jnp.concatenate([state, S]), mode="r")
+
+    def finish(
+        self, state: Array, rows: Rows, damping: Array, means: Array
+    ) -> tuple[Metric, Summary]:
+        noise, scales = rows.probe()[1], column_norms(state)
+        scales = jnp.where(column_norms(noise) < REDUNDANT * scales, scales, 0)
+        return _finish(Spectrum.of_root(state, scales), noise, damping, means, jnp.array(False))
+
+
+class _Sums(NamedTuple):
+    upper: Array  # The upper triangle of I so far.
+    suspects: Array  # Columns that are the weakest directions of a probe.
+    is_absent: Array  # Whether each of them is redundant in that probe, in float64.
+    leaks: Array  # The squared length of each of them so far, over all rows.
+    noise: Array
+
+
+class ByProducts(_FullBuilder):
+    """Forms I by matmuls, several times faster than `ByQR`, and in float32 if `single`.
+
+    That serves only if each direction is either strong or provably redundant. The proof is that a
+    probe of the scores lacks it in float64, and that no other row has a part in it.
+    """
+
+    single: bool = eqx.field(static=True)
+    damped: bool = eqx.field(static=True)
+
+    @property
+    def fallback(self) -> Builder:
+        return ByQR()
+
+    def rows(self, rows: Rows) -> Rows:
+        return rows._replace(single=self.single and on_island.value)
+
+    def init(self, rows: Rows, damping: Array) -> _Sums:
+        size = rows.model.size
+        S, noise = rows.probe(least=0 if self.damped else 2 * size)
+        suspects = jnp.zeros((size, 1)) if self.damped else _weakest_directions(S)
+        is_absent = suspects.any(axis=0) & (
+            column_norms(S @ suspects) < _FACTORING_ERROR * epsilon()
+        )
+        return _Sums(damping * jnp.eye(size), suspects, is_absent, jnp.zeros(len(is_absent)), noise)
+
+    def update(self, state: _Sums, tile: Tile, rows: Rows) -> _Sums:
+        S, upper = tile.weighted, state.upper
+        # Three strips of the upper triangle take two thirds of the work of the whole.
+        for start, stop in itertools.pairwise(len(upper) * i // 3 for i in range(4)):
+            upper = upper.at[start:stop, start:].add(S[:, start:stop].T @ S[:, start:])
+        leaks = jnp.sum((S @ state.suspects.astype(S.dtype)) ** 2, axis=0)
+        return state._replace(upper=upper, leaks=state.leaks + leaks)
+
+    def finish(
+        self, state: _Sums, rows: Rows, damping: Array, means: Array
+    ) -> tuple[Metric, Summary]:
+        spectrum = Spectrum.of_matrix(jnp.triu(state.upper) + jnp.triu(state.upper, 1).T)
+        if rows.single:
+            least, rounding = _STRONG_IN_FLOAT32, float(np.finfo(np.float32).eps)
+        else:
+            least, rounding = (
+                _STRONG_FOR_FLOAT32 if on_island.value else _STRONG_FOR_FLOAT64,
+                epsilon(),
+            )
+        strong = spectrum.values**2 > least * spectrum.values[0] ** 2
+        redundant = state.is_absent & (jnp.sqrt(state.leaks) < _FACTORING_ERROR * rounding)
+        is_explained = strong.sum() + redundant.sum() == jnp.sum(spectrum.scales > 0)
+        spectrum = spectrum.keeping(strong)
+        is_clean = jnp.all(column_norms(state.noise @ spectrum.basis) < RESOLVED / 10)
+        # What was dropped has been proved redundant, whatever the round-off in float32.
+        return _finish(
+            spectrum, jnp.zeros_like(state.noise[:1]), damping, means, ~(is_explained & is_clean)
+        )
+
+
+def _weakest_directions(S: Array) -> Array:
+    """The directions in which the rows of `S` are shortest, as columns in the parameters' units."""
+    square = S.T @ S
+    is_unused = jnp.diag(square) == 0
+    spectrum = Spectrum.of_matrix(square + jnp.diag(is_unused))
+    weakest = spectrum.directions[:, -_MOST_REDUNDANT:]
+    # One step of refinement against the rows themselves undoes the round-off of squaring them.
+    basis = spectrum.keeping(spectrum.values**2 > _STRONG_FOR_FLOAT32).basis
+    is_weak = ~basis[:, -_MOST_REDUNDANT:].any(axis=0)
+    return (weakest - basis @ (basis.T @ (S.T @ (S @ weakest)))) * is_weak

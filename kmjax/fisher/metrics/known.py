@@ -1,0 +1,79 @@
+"""The metric of an information that the user gives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kmjax._linalg.whitening import reciprocal, whiten_matrix
+from kmjax._runtime.checks import Check, require
+from kmjax._runtime.precision import epsilon
+from kmjax.fisher.metrics.base import Metric
+from kmjax.fisher.metrics.dense import RESOLVED, Full, is_resolved
+from kmjax.fisher.metrics.diagonal import Diagonal
+from kmjax.params.domains import require_semidefinite
+
+# A score has a part in a direction if that is more than this share of it, and so no round-off.
+_LEAST_PART = 1e-11
+
+
+class KnownFull(Full):
+    """A given matrix, whose rounding may hide a real direction that only the scores can show.
+
+    Attributes:
+        dropped: columns that are the directions left out, at unit diagonal, or are 0.
+        hidden: the longest that a direction could be and yet be left out.
+    """
+
+    dropped: Array | None = None
+    hidden: Array | None = None
+
+    def squared_parts(self, S: Array) -> Array:
+        """For each row, its squared length at unit diagonal, and that in the dropped directions."""
+        assert self.dropped is not None
+        unit = jax.lax.stop_gradient(S * reciprocal(jnp.sqrt(jnp.diag(self.information))))
+        return jnp.stack([jnp.sum(x**2, axis=1) for x in (unit, unit @ self.dropped)], axis=1)
+
+    def require_visible(self, squared_parts: Array) -> None:
+        """Fail if the scores have a small part in the dropped directions.
+
+        With none, those are redundant. With a large one, the matrix is singular on purpose.
+        """
+        assert self.hidden is not None
+        whole, part = jnp.sqrt(jnp.nansum(squared_parts, axis=0))
+        require(
+            (part <= _LEAST_PART * whole) | (part > 10 * self.hidden * whole),
+            "A direction of the Known information cannot be resolved: the scores have a share of "
+            "{:.2g} in it, which the rounding of the matrix hides. Give the matrix in float64, or "
+            "centre and scale the covariates.",
+            part / whole,
+        )
+
+
+def known_metric(
+    value: Array, size: int, diagonal: bool, damping: Array
+) -> tuple[Metric, Array, tuple[Check, ...]]:
+    """The metric of a matrix, a diagonal or one number; its rank; and the checks on it."""
+    if value.ndim == 2:
+        require_semidefinite(value, "The Known information")
+        if not diagonal:
+            return _full(value, damping)
+        value = jnp.diag(value)
+    if value.ndim:
+        valid = jnp.isfinite(value) & (value >= 0)
+        require(valid, "The Known diagonal must be non-negative, got {}.", value[valid.argmin()])
+    return Diagonal(value + damping), jnp.sum(value + damping > 0) * (size // value.size), ()
+
+
+def _full(value: Array, damping: Array) -> tuple[Metric, Array, tuple[Check, ...]]:
+    # A matrix whose entries all fit float32 has most likely been rounded to it.
+    was_single = jnp.all(value == jax.lax.reduce_precision(value, 8, 23))
+    rounding = jnp.where(was_single, float(np.finfo(np.float32).eps), epsilon())
+    hidden = jnp.sqrt(max(len(value), 10) * rounding)
+    information = value + damping * jnp.eye(len(value))
+    whitener, spectrum = whiten_matrix(information, hidden)
+    kept = spectrum.values > hidden
+    resolved = spectrum.values**2 * RESOLVED * 4 > rounding
+    check = is_resolved(spectrum, jnp.zeros(len(value)), kept, resolved)
+    metric = KnownFull(information, whitener, None, spectrum.vectors * ~kept, hidden)
+    return metric, kept.sum(), (check,)

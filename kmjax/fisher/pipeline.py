@@ -1,0 +1,114 @@
+"""Working out an information: scores, from a source, summed into a metric, and checked.
+
+It takes up to three programs. `Source.locate` places the nodes, and `_examine` sums and checks
+the metric. Neither has derivatives, so a gradient reuses both. `_move` attaches the derivatives,
+and runs only under a transformation.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from kmjax._runtime.operations import float64_operation, operation
+from kmjax._runtime.precision import Wide, in_working_precision
+from kmjax._runtime.tiling import fold_tiles
+from kmjax._runtime.transforms import branch, fixed, is_traced, tangent_only
+from kmjax.fisher.checks import Findings, Moments, examine
+from kmjax.fisher.metrics.base import Builder, Metric
+from kmjax.fisher.metrics.dense import Full
+from kmjax.fisher.metrics.known import known_metric
+from kmjax.fisher.routes import Problem, choose_route
+from kmjax.fisher.rows import Rows
+from kmjax.fisher.sources.base import Located
+from kmjax.fisher.sources.given import Given
+
+
+class Information(NamedTuple):
+    """The metric, the mean score to take from every score if there is one, and the findings."""
+
+    metric: Metric
+    centre: Array | None
+    findings: Findings
+
+
+def work_out(problem: Problem) -> Wide[Information]:
+    """The information of a problem. Its findings hold the checks, which have not been read."""
+    still = fixed(problem)
+    located = fixed(still.source.locate(still.model))
+    length = problem.source.num_points() if located is None else located.value.log_weights.size
+    builder, float64 = choose_route(problem, length)
+    if builder is None:
+        return _compiled(_given, float64)(problem)
+    examine_by = functools.partial(_compiled(_examine, float64), still, located)
+    found, doubtful = quick = examine_by(builder)
+    if (fallback := builder.fallback) is not None:
+        found, _ = branch(doubtful, lambda: examine_by(fallback), lambda: quick)
+    # A log-density may close over traced values, which show only in the result.
+    if is_traced((problem, found)):
+        return _compiled(_move, float64)(problem, located, builder, fixed(found))
+    if isinstance(metric := found.value.metric, Full):
+        return Wide(found.value._replace(metric=dataclasses.replace(metric, spectrum=None)))
+    return found
+
+
+def _given(problem: Problem) -> Wide[Information]:
+    assert isinstance(problem.source, Given)
+    value, diagonal = problem.source.resolve(problem.model), problem.structure == "diagonal"
+    metric, rank, checks = known_metric(value, problem.model.size, diagonal, problem.damping)
+    return Wide(Information(metric, None, Findings(rank.astype(float), checks=checks)))
+
+
+def _rows(problem: Problem, located: Located, builder: Builder) -> Rows:
+    rows = Rows(problem.model, problem.source.measure(problem.model, located))
+    return builder.rows(rows if problem.normalized else rows.centred())
+
+
+def _one_centre(problem: Problem, rows: Rows) -> Array | None:
+    return None if rows.centres is None or problem.centres_each_point else rows.centres[0]
+
+
+def _examine(
+    problem: Problem, located: Located, builder: Builder
+) -> tuple[Wide[Information], Array]:
+    rows = _rows(problem, located, builder)
+    length = rows.measure.length
+
+    def step(state: tuple[Any, Moments], indices: Array, real: Array) -> tuple[Any, Moments]:
+        tile = fixed(rows.tile(indices, real))
+        means = [tile.scores.moment(tile.weights * x, 1) for x in rows.multipliers(indices)]
+        is_good = jnp.isfinite(tile.scores.squares(jnp.ones(())) + tile.weights)
+        bad_row = jnp.minimum(state[1].bad_row, jnp.where(is_good, length, indices).min())
+        return builder.update(state[0], tile, rows), Moments(
+            state[1].means + jnp.stack(means), bad_row
+        )
+
+    means = jnp.zeros((len(rows.multipliers(jnp.arange(1))), problem.model.size))
+    start = builder.init(rows, problem.damping), Moments(means, jnp.asarray(length, int))
+    state, moments = fold_tiles(step, start, length, builder.tile_rows(rows))
+    metric, summary = builder.finish(state, rows, problem.damping, moments.means)
+    findings = examine(problem, rows.measure, moments, summary)
+    doubtful = summary.doubtful & (moments.bad_row == length)
+    return fixed((Wide(Information(metric, _one_centre(problem, rows), findings)), doubtful))
+
+
+def _move(
+    problem: Problem, located: Located, builder: Builder, found: Wide[Information]
+) -> Wide[Information]:
+    rows = _rows(problem, located, builder)
+    metric = builder.moving(in_working_precision(found.value.metric), rows, problem.damping)
+    centre, measure = _one_centre(problem, rows), rows.measure
+    if problem.normalized and measure.kind == "exact" and measure.groups == 1 and not rows.factored:
+        # The mean score stays 0 as theta moves. Holding it there cancels any error in the second
+        # derivatives of the normaliser, such as those of `betaln(a, a)`.
+        like = jnp.zeros(problem.model.size)
+        centre = tangent_only(rows.sum(lambda tile: tile.scores.moment(tile.weights, 1), like))
+    return Wide(Information(metric, centre, found.value.findings))
+
+
+@functools.cache
+def _compiled(program: Callable[..., Any], float64: bool) -> Callable[..., Any]:
+    return float64_operation(program) if float64 else operation(program)

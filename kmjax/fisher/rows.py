@@ -1,0 +1,167 @@
+"""The weighted scores behind `I = sum(weight * outer(score, score))`, made tile by tile."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kmjax._runtime.policy import rows_per_tile
+from kmjax._runtime.precision import in_float32, in_working_precision
+from kmjax._runtime.tiling import sum_tiles
+from kmjax._runtime.transforms import fixed
+from kmjax.data.points import Points
+from kmjax.fisher.model import Model
+from kmjax.fisher.scores.factored import factored_scores
+from kmjax.fisher.scores.records import Dense, Scores
+from kmjax.fisher.sources.base import Measure
+
+T = TypeVar("T")
+
+# A tile of a small model holds this many scores, so that all nodes of a rule fit in one.
+_SMALL_TILE = 2**15
+# Seeds of the backward pass that are no powers of two, so that each rounds the scores its own way.
+_GAINS = (0.7371, 0.5843)
+
+
+def scatter(indices: Array) -> Array:
+    """Numbers that look random, of mean 0 and variance 1. They compile far sooner than draws."""
+    bits = indices.astype(jnp.uint32) + jnp.uint32(0x9E3779B1)
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
+    return (bits.astype(float) / 2.0**31 - 1) * 3**0.5
+
+
+class Tile(NamedTuple):
+    """Some rows. One that only fills the tile up has no weight, and an index past the end."""
+
+    indices: Array
+    points: Points
+    scores: Scores
+    weights: Array
+
+    @property
+    def weighted(self) -> Array:
+        """The matrix of scores, each row times the root of its weight."""
+        S = self.scores.matrix()
+        return S * jnp.sqrt(self.weights).astype(S.dtype)[:, None]
+
+
+class Rows(NamedTuple):
+    """The scores of a measure's points. An impossible point gets a weight of NaN.
+
+    Attributes:
+        centres: the vector to take from the scores of each group, if any.
+        factored: whether to keep the factors of the scores that have them.
+        single: whether to compute the scores in float32, inside float64 work.
+    """
+
+    model: Model
+    measure: Measure
+    centres: Array | None = None
+    factored: bool = False
+    single: bool = False
+
+    @property
+    def tile_rows(self) -> int:
+        if not self.factored:
+            return max(rows_per_tile(self.model.size), _SMALL_TILE // self.model.size)
+        records = jax.eval_shape(lambda: self.tile(jnp.arange(1)).scores).records
+        return rows_per_tile(sum(record.size for record in records if isinstance(record, Dense)))
+
+    def tile(self, indices: Array, real: Array | bool = True, gain: Array | float = 1.0) -> Tile:
+        X, weights = self.measure.tile(indices)
+        if self.factored:
+            log_probs, scores = factored_scores(self.model, X)
+        elif self.single:
+            with in_float32():
+                model, points = in_working_precision((self.model, X))
+                log_probs, S = model.scores(points)
+            scores = Scores((Dense(S),))
+        else:
+            log_probs, S = self.model.scores(X, gain)
+            scores = Scores((Dense(S),))
+        if self.centres is not None:
+            centres = self.centres.astype(log_probs.dtype)
+            groups = self.measure.groups
+            scores = scores.less(centres[0 if groups == 1 else indices // self.measure.group_size])
+        weights = jnp.where(real, jnp.where(jnp.isfinite(log_probs), weights, jnp.nan), 0)
+        return Tile(jnp.where(real, indices, self.measure.length), X, scores, weights)
+
+    def sum(self, fn: Callable[[Tile], T], like: T) -> T:
+        """The sum of `fn` over the tiles, shaped like `like`, differentiable in bounded memory."""
+        term = lambda indices, real: fn(self.tile(indices, real))
+        return sum_tiles(term, like, self.measure.length, self.tile_rows)
+
+    def probe(self, least: int = 0) -> tuple[Array, Array]:
+        """Some weighted scores from all over, scaled up to stand for all, and their round-off.
+
+        The round-off is what changes when they are computed another way. It tells a parameter
+        whose score cancels from one in tiny units.
+        """
+        length, size = self.measure.length, self.model.size
+        # Most slots of an adaptive rule have no weight, so a small model is probed more densely.
+        number = min(length, max(min(512, rows_per_tile(size)), _SMALL_TILE // size, least))
+        indices = jnp.arange(number)
+        if number < length:
+            # The jitter keeps the stride from falling in step with the rows.
+            jitter = 0.5 + scatter(indices) / 12**0.5
+            indices = jnp.minimum(((indices + jitter) * (length / number)).astype(int), length - 1)
+
+        def weighted(rows: Rows, gain: Array | float = 1.0) -> Array:
+            S = fixed(rows.tile(indices, gain=gain)).weighted * (length / number) ** 0.5
+            return jnp.where(jnp.isfinite(S), S, 0)
+
+        plain = self._replace(factored=False, single=False)
+        if self.single:
+            S = weighted(plain)
+            return S, weighted(self) - S
+        S, *others = jax.vmap(lambda gain: weighted(plain, gain))(jnp.array([1, *_GAINS]))
+        return S, jnp.concatenate([other - S for other in others]) / 2
+
+    def group_means(self) -> tuple[Array, Array]:
+        """The total weight and the mean score of each group."""
+        each = self.measure.group_size
+
+        def one(group: Array) -> tuple[Array, Array]:
+            def mean(centre: Array, _: None) -> tuple[Array, Array]:
+                def term(indices: Array, real: Array) -> tuple[Array, Array]:
+                    X, weights = self.measure.tile(group * each + indices)
+                    weights = jnp.where(real, weights, 0)
+                    return weights.sum(), weights @ (self.model.scores(X)[1] - centre)
+
+                limit = self._replace(factored=False).tile_rows
+                total, moment = sum_tiles(term, (jnp.zeros(()), centre), each, limit)
+                return centre + moment / total, total
+
+            # The second pass makes a constant score cancel exactly, so that it is no feature.
+            centre, totals = jax.lax.scan(mean, jnp.zeros(self.model.size), length=2)
+            return totals[-1], centre
+
+        return jax.lax.map(jax.checkpoint(one, prevent_cse=False), jnp.arange(self.measure.groups))
+
+    def centred(self) -> "Rows":
+        """The rows of a model that lacks its normaliser: each group less its own mean score.
+
+        The weight of each group also stays the same as theta moves.
+        """
+        totals, centres = self.group_means()
+        measure = self.measure
+
+        def tile(indices: Array) -> tuple[Points, Array]:
+            X, weights = measure.tile(indices)
+            return X, weights / (measure.groups * totals[indices // measure.group_size])
+
+        return self._replace(measure=measure._replace(tile=tile), centres=centres)
+
+    def multipliers(self, indices: Array) -> list[Array]:
+        """The factors on the weights in each mean score that must be 0 for a regular model.
+
+        The first mean is the plain one. An exact mean is 0 for each covariate too, and so whatever
+        the factor of each. Random factors show a fault that cancels over the covariates.
+        """
+        ones, measure = jnp.ones(len(indices)), self.measure
+        if measure.kind != "exact" or measure.groups == 1:
+            return [ones]
+        return [ones, scatter(indices // measure.group_size) * measure.groups**0.5]

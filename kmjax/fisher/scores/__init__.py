@@ -1,0 +1,1 @@
+"""The scores of a batch, kept whole or as factors."""

@@ -1,0 +1,140 @@
+"""The self-checks that take a small step in theta, and see what it does to the model's mass.
+
+They expose faults that are symmetric, and so leave the mean score at zero. They say what the
+equality of the information and the mean Hessian says, but hold at a kink too.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from kmjax._runtime.checks import Check
+from kmjax._runtime.tiling import sum_tiles
+from kmjax._runtime.transforms import safe_rsqrt
+from kmjax.fisher.routes import Problem
+from kmjax.fisher.rows import Rows, scatter
+from kmjax.fisher.sources.base import Measure
+from kmjax.fisher.sources.supports import Continuous
+
+# The root mean square change that the step makes in the log-density.
+_STEP = 0.15
+# A nudge is this share of the step, which leaves only the linear part of the change.
+_NUDGE = 1 / 64
+# A point is wild if the steps to both sides together change its log-density by more than this.
+_WILD = 6
+# The mass may change by this share of the squared change, for the third-order terms and the rule.
+_MASS_SLACK = 0.02
+# For draws it may also change by this many standard errors, if so many of them really count.
+_STANDARD_ERRORS, _LEAST_DRAWS = 7, 100
+# The checks read at most this many rows, and at most this many rows times parameters.
+_MOST_ROWS, _MOST_WORK = 2**16, 2**28
+# A density is far from 0 at an end if, spread over the interval, its log would be above this.
+_FAR_FROM_ZERO = -9
+
+
+class _Shift(NamedTuple):
+    """Means over a measure of what a step in theta, to either side, does to the log-density."""
+
+    slope_square: Array  # The square of the linear part of the change.
+    square: Array  # The square of the change.
+    fourth: Array  # Its fourth power.
+    excess: Array  # The likelihood ratio, less 1.
+    excess_square: Array
+    noise_square: Array  # The square of the round-off in the change.
+    wild: Array  # The share of wild points.
+    lost: Array  # The share of points that a nudge puts outside the support.
+
+
+def shift_checks(problem: Problem, measure: Measure, variances: Array) -> list[Check]:
+    """The checks that apply to this kind of measure."""
+    is_interval = isinstance(problem.source.support, Continuous)
+    each = measure.group_size if measure.kind == "exact" else 1
+    length = min(
+        measure.length, max(min(_MOST_ROWS, _MOST_WORK // len(variances)) // each, 1) * each
+    )
+    has_enough = measure.kind == "exact" or length >= 2 * _LEAST_DRAWS
+    if not is_interval and not (problem.normalized and measure.rule is None and has_enough):
+        return []
+    shift, checks = _shift(problem, measure, variances, length), []
+    if is_interval:
+        edge_is_empty = (shift.lost < _MASS_SLACK * _STEP * _NUDGE) | (shift.lost > 0.5)
+        message = (
+            "The model is not regular here, though its mean score is 0: its support depends on "
+            "theta, or nothing else in the log-density does."
+        )
+        checks.append(Check(edge_is_empty & variances.any(), message))
+    if problem.normalized:
+        exempt = ~_is_cut_off(problem, measure) if is_interval else jnp.array(False)
+        checks.append(_constant_mass(shift, length, measure, exempt))
+    return checks
+
+
+def _shift(problem: Problem, measure: Measure, variances: Array, length: int) -> _Shift:
+    model = problem.model
+    theta, unravel = ravel_pytree(model.parameters)
+    # The damping keeps the step short in a parameter whose score is slight.
+    sizes = jnp.where(variances > 0, variances + jnp.minimum(problem.damping, variances.mean()), 0)
+    direction = scatter(jnp.arange(model.size)) * safe_rsqrt(sizes * model.size)
+
+    def attempt(reach: Array, _: None) -> tuple[Array, _Shift]:
+        def term(indices: Array, real: Array) -> Array:
+            X, weights = measure.tile(indices)
+            at = lambda share: model.log_probs(X, unravel(theta + share * reach * direction))
+            values = jax.lax.map(at, jnp.array([0, 1, -1, _NUDGE, -_NUDGE]))
+            up, down, nudged_up, nudged_down = values[1:] - values[:1]
+            square, excess = (up**2 + down**2) / 2, (jnp.expm1(up) + jnp.expm1(down)) / 2
+            slope = (nudged_up - nudged_down) / (2 * _NUDGE)
+            columns = _Shift(
+                slope_square=jnp.where(jnp.isfinite(slope), slope**2, 0),
+                square=square,
+                fourth=square**2,
+                excess=excess,
+                excess_square=excess**2,
+                noise_square=(nudged_up + nudged_down - _NUDGE**2 * (up + down)) ** 2,
+                wild=~(jnp.abs(up) + jnp.abs(down) < _WILD),
+                lost=~jnp.isfinite(nudged_up + nudged_down),
+            )
+            terms = jnp.array([jnp.ones_like(up), *columns], float) * weights
+            return jnp.where(real & (weights > 0), terms, 0).sum(axis=1)
+
+        like = jnp.zeros(1 + len(_Shift._fields))
+        sums = sum_tiles(term, like, length, Rows(model, measure).tile_rows)
+        shift = _Shift(*(sums[1:] / sums[0]))
+        growth = jnp.where(shift.slope_square > 0, _STEP * safe_rsqrt(shift.slope_square), 1)
+        return reach * jnp.minimum(growth, 1 / _NUDGE), shift
+
+    # Correlated scores may add up or cancel, so a first attempt only finds the length of the step.
+    shifts = jax.lax.scan(attempt, jnp.asarray(_STEP, float), length=2)[1]
+    return jax.tree.map(lambda x: x[-1], shifts)
+
+
+def _constant_mass(shift: _Shift, length: int, measure: Measure, exempt: Array) -> Check:
+    """The likelihood ratio has mean 1."""
+    slack = _MASS_SLACK * shift.square + 4 * jnp.sqrt(shift.noise_square)
+    cause = "The declared support may be narrower than the model's"
+    if measure.kind == "sampled":
+        slack += _STANDARD_ERRORS * jnp.sqrt(shift.excess_square / length)
+        exempt |= (shift.wild > 0) | (length * shift.square**2 < _LEAST_DRAWS * shift.fourth)
+        cause = "The sampler may not be the model's"
+    has_moved = shift.square > (_STEP / 10) ** 2
+    return Check(
+        exempt | ~((jnp.abs(shift.excess) > slack) & has_moved),
+        "The mean score is 0 at this theta but not next to it: the model's mass changes with "
+        f"theta, by {{:.2g}} of the information. {cause}, or the log-density may lack a normaliser "
+        "that depends on theta (then pass normalized=False).",
+        (2 * shift.excess / shift.square,),
+    )
+
+
+def _is_cut_off(problem: Problem, measure: Measure) -> Array:
+    """Whether the mass is not 1 and the density is far from 0 at both ends of an interval."""
+    source = problem.source
+    if not (isinstance(source, Continuous) and source.scalar) or measure.log_mass is None:
+        return jnp.array(False)
+    lower, upper = source.bounds
+    ends = problem.model.log_probs(jnp.stack([lower, upper])).min() + jnp.log(upper - lower).sum()
+    has_unit_mass = jnp.abs(measure.log_mass) < source.tolerance
+    return jnp.isfinite(ends) & (ends - measure.log_mass > _FAR_FROM_ZERO) & ~has_unit_mass

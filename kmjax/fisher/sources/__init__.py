@@ -1,0 +1,1 @@
+"""Where the information comes from: weighted points, or a given value."""

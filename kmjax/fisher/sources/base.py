@@ -1,0 +1,92 @@
+"""What every source of information gives."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from kmjax._integrate.refinement import Rule
+from kmjax._runtime.holding import Held, pin
+from kmjax._runtime.precision import Wide
+from kmjax._runtime.tiling import count
+from kmjax.data.batches import Batch, as_batch, match
+from kmjax.data.points import Points
+from kmjax.fisher.model import Model
+
+# The nodes that `Source.locate` has placed, or None where there is nothing to place.
+Located = Wide[Rule] | None
+
+
+class Measure(NamedTuple):
+    """`length` points with weights that sum to 1. `tile(indices)` gives some of both.
+
+    Attributes:
+        kind: whether the mean over them is the model's expectation, an estimate of it, or neither.
+        groups: the points come in this many runs of equal length, one for each covariate.
+        log_mass: that of an exact measure before it was normalised.
+        rule: the figures of the adaptive rule that placed the points, if one did.
+    """
+
+    length: int
+    tile: Callable[[Array], tuple[Points, Array]]
+    kind: Literal["exact", "sampled", "data"]
+    groups: int = 1
+    log_mass: Array | None = None
+    rule: Rule | None = None
+
+    @property
+    def group_size(self) -> int:
+        return self.length // self.groups
+
+
+class Source(eqx.Module):
+    """The base of every choice of `information`."""
+
+    def locate(self, model: Model) -> Located:
+        """The nodes of the measure, if they take a search. It runs as a program of its own."""
+        return None
+
+    def measure(self, model: Model, located: Located) -> Measure:
+        """The points over which the information is a mean, differentiable in theta."""
+        raise NotImplementedError
+
+    def num_points(self) -> int | None:
+        """The length of the measure, or None if that takes a search."""
+        return None
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the points are draws or data, so that too few leave the information singular."""
+        return False
+
+    @property
+    def support(self) -> "Source":
+        """The source of the part of a point that the model describes."""
+        return self
+
+    @property
+    def tolerance(self) -> float:
+        """The largest estimated error of a rule that is accepted."""
+        return 5e-6
+
+    def example(self) -> Batch | None:
+        """A batch of the source's own points, whose layout other points must match."""
+        return None
+
+    def accept(self, X: Batch) -> Batch:
+        """A batch of a user's points, checked to have the layout of the source's own."""
+        example = self.example()
+        return X if example is None else match(X, example)
+
+    def excludes(self, X: Points) -> Array:
+        """For each point, whether the source declares that it cannot occur."""
+        return jnp.zeros(count(X), bool)
+
+
+def reference_points(X: Any, name: str) -> Held:
+    """A non-empty batch, pinned."""
+    if not count(batch := as_batch(X)):
+        raise ValueError(f"{name} needs at least one point.")
+    return pin(batch)

@@ -1,0 +1,69 @@
+"""An information that the user gives, in place of points to average over."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kmjax._runtime.holding import Held, pin, release
+from kmjax._runtime.operations import operation
+from kmjax.data.calling import apply
+from kmjax.fisher.model import Model
+from kmjax.fisher.sources.base import Source
+from kmjax.params.domains import numeric, reference
+
+
+class Given(Source):
+    """A source that makes no claim about the model."""
+
+    def resolve(self, model: Model) -> Array:
+        """The (P, P) matrix, the (P,) diagonal, or one number for all of the diagonal."""
+        raise NotImplementedError
+
+    def is_matrix(self, model: Model) -> bool:
+        """Whether `resolve` gives a matrix, found without computing it."""
+        return jax.eval_shape(lambda: _resolve(self, model)).ndim == 2
+
+
+_resolve = operation(lambda source, model: source.resolve(model))
+
+
+class Identity(Given):
+    """The identity in place of the information: the kernel is the product of the raw scores."""
+
+    def resolve(self, model: Model) -> Array:
+        return jnp.ones(())
+
+
+class Known(Given):
+    """A given information: a matrix, a theta-shaped diagonal, or a function of theta for either.
+
+    A matrix is in `ravel_pytree` order.
+    """
+
+    value: Held = reference()
+
+    def __init__(self, value: Any):
+        self.value = pin(value if callable(value) else numeric(value))
+
+    def resolve(self, model: Model) -> Array:
+        value = release(self.value)
+        shapes = lambda tree: jax.tree.map(jnp.shape, eqx.filter(tree, eqx.is_inexact_array))
+        if callable(value) and shapes(value) != shapes(model.parameters):
+            is_list = lambda x: isinstance(x, list) and not isinstance(model.parameters, list)
+            as_array = lambda x: x if callable(x) else jnp.asarray(x, float)
+            as_arrays = lambda fn, theta: eqx.filter(
+                jax.tree.map(as_array, fn(theta), is_leaf=is_list), eqx.is_array
+            )
+            value = apply(as_arrays, given=(value, release(model.theta)))
+        if shapes(value) == shapes(model.parameters):
+            arrays = filter(eqx.is_inexact_array, jax.tree.leaves(value))
+            return jnp.concatenate([leaf.ravel() for leaf in arrays])
+        if shapes(value) not in ((model.size,), (model.size, model.size)):
+            raise ValueError(
+                f"Known needs a {model.size} x {model.size} matrix or a diagonal shaped like "
+                f"theta, {shapes(model.parameters)}, but got {shapes(value)}."
+            )
+        return value

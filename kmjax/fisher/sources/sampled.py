@@ -1,0 +1,81 @@
+"""The information as a mean over draws from the model."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kmjax._runtime.holding import Held, pin, pin_function, release, require_key
+from kmjax._runtime.policy import rows_per_tile
+from kmjax._runtime.tiling import sum_tiles
+from kmjax._runtime.transforms import fixed, tangent_only
+from kmjax.data.calling import apply
+from kmjax.data.points import Points
+from kmjax.fisher.model import Model
+from kmjax.fisher.sources.base import Located, Measure, Source
+from kmjax.params.domains import reference
+
+# A draw is made from its index, which is a 32-bit integer.
+MOST_DRAWS = 2**31 - 1
+
+
+class Sampled(Source):
+    """The mean over `num_samples` draws `sampler(key, theta)`, made tile by tile and not kept.
+
+    The gradient in theta weights the draws by their likelihood ratio, so the sampler need not be
+    differentiable.
+    """
+
+    num_samples: int = eqx.field(static=True)
+    sampler: Held = reference()
+    key: Held = reference()
+
+    def __init__(self, sampler: Callable[..., Any], key: Array, num_samples: int = 10_000):
+        self.sampler = pin_function(sampler, "sampler")
+        self.key = pin(require_key(key))
+        if num_samples == int(num_samples):
+            num_samples = int(num_samples)
+        self.num_samples = operator.index(num_samples)
+        if not 1 <= self.num_samples <= MOST_DRAWS:
+            raise ValueError(
+                f"num_samples must be at least 1 and at most {MOST_DRAWS:,}, got {num_samples:,}."
+            )
+
+    def num_points(self) -> int:
+        return self.num_samples
+
+    @property
+    def is_random(self) -> bool:
+        return True
+
+    def draw(self, model: Model, index: Array, *covariate: Points) -> Points:
+        """Draw number `index`. A conditional sampler also takes its covariate."""
+        key = jax.random.fold_in(release(self.key), index)
+        given = key, release(fixed(model.theta))
+        return apply(release(self.sampler), *covariate, given=given, sampler=True)
+
+    def measure(self, model: Model, located: Located) -> Measure:
+        return sampled_measure(model, lambda i: self.draw(model, i), self.num_samples)
+
+
+def sampled_measure(model: Model, draw: Callable[[Array], Points], number: int) -> Measure:
+    """Equal weights on `draw(0)`, ..., `draw(number - 1)`, moving as likelihood ratios do."""
+
+    @jax.jit
+    def draws(indices: Array) -> tuple[Points, Array]:
+        X = fixed(jax.vmap(draw)(indices))
+        return X, jnp.exp(tangent_only(model.log_probs(X)))
+
+    ratios = lambda indices, real: jnp.sum(draws(indices)[1] * real)
+    limit = rows_per_tile(model.size)
+    total = number + tangent_only(sum_tiles(ratios, jnp.zeros(()), number, limit))
+
+    def tile(indices: Array) -> tuple[Points, Array]:
+        X, ratio = draws(indices)
+        return X, ratio / total
+
+    return Measure(number, tile, "sampled")

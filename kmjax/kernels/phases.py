@@ -1,0 +1,56 @@
+"""The angles of points on a circle, right to a rounding however many turns they have made.
+
+The remainder of one float by another is exact, so the values come from that. The derivatives come
+from offsets to one of the points `near`, which shifts all angles alike and does not cancel.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kmjax._linalg.distances import Coordinates, difference
+from kmjax._runtime.precision import float_type
+from kmjax._runtime.transforms import tangent_only
+
+
+def _remainder(A: Coordinates, period: Array) -> Array:
+    """The points less a whole number of periods, within half a period of 0."""
+    rest = jnp.fmod(A.high, period)
+    rest -= period * jnp.round(rest / period)
+    return rest if A.low is None else rest + jnp.fmod(A.low, period)
+
+
+def _moving(angle: Array, A: Coordinates, near: Coordinates, frequency: Array) -> Array:
+    origin = jax.lax.stop_gradient(jnp.nan_to_num(near.high[:1], posinf=0, neginf=0).sum(axis=0))
+    return angle + tangent_only(difference(A, Coordinates(origin)) * frequency)
+
+
+def angles_of_period(A: Coordinates, near: Coordinates, period: Array) -> Array:
+    """`2 pi A / period`, less whole turns."""
+    frequency = 2 * math.pi / period
+    fixed = jax.lax.stop_gradient
+    return _moving(_remainder(*fixed((A, period))) * fixed(frequency), A, near, frequency)
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Two numbers that sum to `x`, short enough for their products to be exact."""
+    info = jnp.finfo(x.dtype)
+    top = jax.lax.reduce_precision(x, info.nexp, (info.nmant - 1) // 2)
+    return top, x - top
+
+
+def angles(A: Coordinates, near: Coordinates, frequency: Array) -> Array:
+    """`frequency * A`, less whole turns."""
+    points, rate = jax.lax.stop_gradient((A, frequency))
+    # The period is rounded, so each turn overshoots by an angle, which exact products give.
+    period = 2 * math.pi / rate
+    (p, q), (a, b) = _halves(period), _halves(rate)
+    two_pi = np.asarray(2 * math.pi, float_type())
+    missing = (2 * math.pi - float(two_pi)) - math.sin(2 * math.pi)
+    overshoot = (((p * a - two_pi) + p * b + q * a) + q * b) - missing
+    rest = _remainder(points, period)
+    wound = rate * rest + overshoot * ((points.high - rest) / period)
+    return _moving(jnp.where(period < jnp.inf, wound, 0 * points.high), A, near, frequency)

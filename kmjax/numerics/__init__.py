@@ -1,1 +1,0 @@
-"""Numerical building blocks that know arrays and nothing of kernels."""

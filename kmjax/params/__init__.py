@@ -1,0 +1,1 @@
+"""Hyperparameters: their marks, their domains, and how they print."""

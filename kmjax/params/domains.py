@@ -1,0 +1,306 @@
+"""Hyperparameters: marks, the domains that fields declare, and the checks on both."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kmjax._runtime.checks import require
+from kmjax._runtime.holding import Encoded, Held, PyTree, hold
+from kmjax._runtime.precision import callers_type, rounded
+from kmjax._runtime.transforms import concrete, fixed
+
+
+@dataclasses.dataclass(frozen=True)
+class Domain:
+    """Where a leaf may lie, and whether it is trained."""
+
+    lower: Any = -math.inf
+    upper: Any = math.inf
+    positive: bool = False
+    semidefinite: bool = False
+    trained: Literal["yes", "if marked", "never"] = "yes"
+
+    def within(self, outer: "Domain") -> "Domain":
+        """This domain, for a leaf that also lies in `outer`."""
+        return Domain(
+            np.maximum(self.lower, outer.lower),
+            np.minimum(self.upper, outer.upper),
+            self.positive or outer.positive,
+            self.semidefinite or outer.semidefinite,
+            "never" if outer.trained == "never" else self.trained,
+        )
+
+    @property
+    def bounded(self) -> bool:
+        return bool(np.isfinite(self.lower).any() or np.isfinite(self.upper).any())
+
+    def __str__(self) -> str:
+        if self.semidefinite:
+            return "symmetric and positive semi-definite"
+        if np.all(self.lower == 0) and np.all(self.upper == math.inf):
+            return "positive" if self.positive else "non-negative"
+        return f"between {self.lower} and {self.upper}" if self.bounded else "real"
+
+
+REAL = Domain()
+POSITIVE = Domain(lower=0.0, positive=True)
+NON_NEGATIVE = Domain(lower=0.0)
+SEMIDEFINITE = Domain(semidefinite=True)
+REFERENCE = Domain(trained="never")
+
+
+class Mark(eqx.Module):
+    """A value with a constraint. `.value` is in natural units."""
+
+    value: Any
+
+    @property
+    def domain(self) -> Domain:
+        raise NotImplementedError
+
+    def __check_init__(self) -> None:
+        check_concrete(self)
+
+    def __repr__(self) -> str:
+        from kmjax.params.printing import show  # it knows the marks
+
+        return show(self)
+
+
+class Positive(Mark):
+    """A number or array that stays above zero while it is trained."""
+
+    def __init__(self, value: Any):
+        self.value = rounded(value)
+
+    @property
+    def domain(self) -> Domain:
+        return POSITIVE
+
+
+class Bounded(Mark):
+    """A number or array that stays between `lower` and `upper` while it is trained."""
+
+    lower: Any = eqx.field(static=True)
+    upper: Any = eqx.field(static=True)
+
+    def __init__(self, value: Any, lower: Any, upper: Any):
+        if not np.all(np.less(lower, upper)):
+            raise ValueError(f"Bounded needs lower < upper, got {lower} and {upper}.")
+        self.value = rounded(value)
+        shape = self.value.shape
+        if np.broadcast_shapes(shape, np.shape(lower), np.shape(upper)) != shape:
+            raise ValueError(f"The bounds must be numbers or match the value's shape {shape}.")
+        self.lower, self.upper = _hashable(lower), _hashable(upper)
+
+    @property
+    def domain(self) -> Domain:
+        return Domain(np.asarray(self.lower), np.asarray(self.upper))
+
+
+class Fixed(Mark):
+    """A value, or a whole pytree, that is never trained and has zero gradient."""
+
+    def __init__(self, value: Any):
+        self.value = parameters(value)
+
+    @property
+    def domain(self) -> Domain:
+        return REFERENCE
+
+
+def _hashable(bound: Any) -> Any:
+    return tuple(map(_hashable, np.asarray(bound))) if np.ndim(bound) else float(bound)
+
+
+def _is_mark(x: Any) -> bool:
+    return isinstance(x, Mark)
+
+
+def unwrap(tree: PyTree) -> PyTree:
+    """`tree` with each `Positive`, `Bounded` and `Fixed` replaced by its natural value."""
+
+    def leaf(x: Any) -> Any:
+        if isinstance(x, Fixed):
+            return fixed(unwrap(x.value))
+        return x.value if isinstance(x, Mark) else x
+
+    return jax.tree.map(leaf, tree, is_leaf=_is_mark)
+
+
+def is_numbers(x: Any) -> bool:
+    """Whether `x` is a Python or NumPy number, or nested lists of them."""
+    if isinstance(x, list):
+        return bool(x) and all(map(is_numbers, x))
+    return isinstance(x, numbers.Real)
+
+
+def numeric(tree: PyTree) -> PyTree:
+    """`tree` with its numbers, arrays and lists of numbers as float arrays. Modules are kept."""
+
+    def leaf(x: Any) -> Any:
+        if isinstance(x, eqx.Module | bool):
+            return x
+        is_array = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.number)
+        return rounded(x) if is_array or is_numbers(x) else x
+
+    return jax.tree.map(leaf, tree, is_leaf=lambda x: isinstance(x, eqx.Module) or is_numbers(x))
+
+
+def parameters(tree: PyTree) -> Held:
+    """A user's pytree of parameters, held: integers and lists of numbers become float arrays."""
+    return hold(numeric(tree))
+
+
+def number(x: Any) -> Any:
+    """One hyperparameter as a float array. A mark is kept, and so is None."""
+    return x if x is None or isinstance(x, Mark) else rounded(x)
+
+
+def hyperparameter(domain: Domain, **options: Any) -> Any:
+    """A dataclass field for a number or array in `domain`, which takes marks too."""
+    return eqx.field(converter=number, metadata={"domain": domain}, **options)
+
+
+def reference(**options: Any) -> Any:
+    """A dataclass field for data that is never trained. Give it what `holding.pin` makes."""
+    return eqx.field(metadata={"domain": REFERENCE}, **options)
+
+
+class Leaf(NamedTuple):
+    """A leaf of a tree, with its path, a short name such as `RBF.lengthscale`, and its domain."""
+
+    path: str
+    name: str
+    value: Any
+    domain: Domain
+
+    @property
+    def is_float(self) -> bool:
+        return isinstance(self.value, float) or eqx.is_inexact_array(self.value)
+
+    @property
+    def trained(self) -> bool:
+        return self.is_float and self.domain.trained == "yes"
+
+
+def _children(node: Any, domain: Domain) -> Iterator[tuple[Any, Any, Domain]]:
+    if isinstance(node, Mark):
+        yield "", node.value, node.domain.within(domain)
+        return
+    declared = {}
+    if isinstance(node, eqx.Module):
+        declared = {f.name: f.metadata.get("domain") for f in dataclasses.fields(node)}
+    for (key,), child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
+        own = REFERENCE if isinstance(node, Encoded) else declared.get(getattr(key, "name", ""))
+        yield key, child, own.within(domain) if own else domain
+
+
+def leaves(tree: Any, path: str = "", name: str = "", domain: Domain = REAL) -> Iterator[Leaf]:
+    """The leaves of `tree` in `jax.tree.leaves` order, each with the domain that applies to it."""
+    if jax.tree_util.all_leaves([tree]):
+        yield Leaf(path, name, tree, domain)
+        return
+    if isinstance(tree, eqx.Module) and not (name and isinstance(tree, Mark)):
+        name = type(tree).__name__
+    for key, child, inner in _children(tree, domain):
+        yield from leaves(child, f"{path}{key}", f"{name}{key}", inner)
+
+
+def _inside(xp: Any, value: Any, lower: Any, upper: Any, positive: Any) -> Any:
+    """Whether each entry is in range, judged in the caller's type, to which it may be rounded."""
+    value = value.astype(callers_type())
+    lower, upper = (np.asarray(bound, value.dtype) for bound in (lower, upper))
+    return xp.isfinite(value) & (value >= lower) & (value <= upper) & ((value > 0) | ~positive)
+
+
+def _semidefinite(xp: Any, matrix: Any) -> Any:
+    """Whether `matrix` is so, up to rounding in the caller's type. `xp` is NumPy or its twin."""
+    size = xp.sqrt(xp.abs(xp.diagonal(matrix, axis1=-2, axis2=-1)))
+    size = xp.where(size > 0, size, 1)
+    unit = xp.nan_to_num(matrix / size[..., None] / size[..., None, :], nan=-1.0)
+    slack = 10 * float(np.finfo(callers_type()).eps) * matrix.shape[-1]
+    symmetric = xp.all(xp.abs(unit - xp.swapaxes(unit, -1, -2)) <= slack)
+    return symmetric & xp.all(xp.linalg.eigvalsh(unit) >= -slack)
+
+
+def _complaint(name: str, domain: Domain, value: Any) -> str:
+    demand = str(domain) if np.isfinite(value).all() else f"{domain} and finite"
+    return f"{name} must be {demand}, got {value}."
+
+
+def check_concrete(node: eqx.Module) -> None:
+    """Raise if a concrete value in one of the fields that `node` constrains is out of domain."""
+    if isinstance(node, Mark):
+        own = [] if isinstance(node, Fixed) else list(leaves(node))
+    else:
+        own = [
+            leaf
+            for f in dataclasses.fields(node)
+            if (domain := f.metadata.get("domain", REFERENCE)) is not REFERENCE
+            for leaf in leaves(getattr(node, f.name), "", f"{type(node).__name__}.{f.name}", domain)
+        ]
+    for _, name, leaf, domain in own:
+        if (value := concrete(leaf)) is not None:
+            _check_value(name, domain, value)
+
+
+def _check_value(name: str, domain: Domain, value: np.ndarray, remedy: str = "") -> None:
+    if domain.semidefinite and (value.ndim != 2 or len(value) != value.shape[1]):
+        raise ValueError(f"{name} must be a square matrix, got shape {value.shape}.")
+    inside = _inside(np, value, domain.lower, domain.upper, np.bool(domain.positive)).all()
+    if not inside or (domain.semidefinite and not _semidefinite(np, value)):
+        raise ValueError(_complaint(name, domain, value) + remedy)
+
+
+def require_semidefinite(matrix: Array, name: str, remedy: str = "") -> None:
+    """Fail the running operation unless `matrix` is symmetric and positive semi-definite."""
+    describe = lambda value: _complaint(name, SEMIDEFINITE, value) + remedy
+    require(_semidefinite(jnp, jax.lax.stop_gradient(matrix)), describe, matrix)
+
+
+def require_domains(tree: PyTree) -> None:
+    """Fail the running operation if an update has pushed a leaf of `tree` out of its domain."""
+    remedy = " Train with km.fit or km.constrained(optimizer), which keep the constraints."
+    traced = []
+    for leaf in leaves(tree):
+        if not (leaf.domain.bounded or leaf.domain.semidefinite):
+            continue
+        if (value := concrete(leaf.value)) is not None:
+            _check_value(leaf.name, leaf.domain, value, remedy)
+        elif leaf.domain.semidefinite:
+            require_semidefinite(leaf.value, leaf.name, remedy)
+        elif leaf.value.size:
+            traced.append(leaf)
+    if not traced:
+        return
+    # All leaves share one check, since a sum of a thousand kernels would compile a thousand slowly.
+    spread = lambda key: [np.broadcast_to(getattr(x.domain, key), x.value.shape) for x in traced]
+    limits = (np.concatenate(spread(key), axis=None) for key in ("lower", "upper", "positive"))
+    values = jnp.concatenate([leaf.value.ravel() for leaf in traced])
+    inside = _inside(jnp, values, *limits)
+    labels = [(leaf.name, leaf.domain) for leaf in traced]
+    ends = np.cumsum([leaf.value.size for leaf in traced])
+    describe = lambda i, value: (
+        _complaint(*labels[np.searchsorted(ends, i, "right")], value) + remedy
+    )
+    first = jnp.argmin(inside)
+    require(inside, describe, first, values[first])
+
+
+def per_coordinate(value: Array, dim: int, name: str) -> Array:
+    """`value`, checked to be one number or one for each of `dim` coordinates."""
+    if value.shape not in ((), (dim,)):
+        raise ValueError(
+            f"{name} has shape {value.shape}, but the points have {dim} coordinate(s). "
+            "Give one number, or one per coordinate."
+        )
+    return value

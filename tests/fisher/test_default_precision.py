@@ -1,0 +1,203 @@
+"""Models that float32 alone gets wrong or cannot do, under JAX's default settings."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+from jax.scipy import stats
+from numpy.testing import assert_allclose
+from scipy.special import polygamma
+
+import kmjax as km
+
+pytestmark = pytest.mark.usefixtures("float32")
+slow = pytest.mark.slow
+
+
+def logit(beta, point):
+    x, y = point
+    return jax.nn.log_sigmoid((2 * y - 1) * (x @ beta))
+
+
+def regression(beta, point):
+    x, y = point
+    return -0.5 * (y - x @ beta) ** 2
+
+
+def years(dtype):
+    year = np.repeat(np.arange(2015, 2021), 20)
+    X = np.c_[np.ones(120), year, year**2].astype(dtype)
+    k = km.Fisher(logit, [np.log(2), 0, 0], km.Conditional(X, km.Finite([0, 1])))
+    return k, (X, np.abs(year - 2017.5) > 1.2)
+
+
+@pytest.mark.parametrize("dtype", [float, pytest.param("float32", marks=slow)])
+def test_a_year_and_its_square(dtype):
+    k, sample = years(dtype)
+    result = km.score_test(k, sample, df=2)
+    assert result.statistic.dtype == np.float32
+    assert_allclose(result.statistic, 68.5714, rtol=1e-5)
+    assert km.diagnose(k).rank == 3
+
+
+@slow
+def test_a_year_and_its_square_under_transformations():
+    k, sample = years(float)
+    total = lambda k, sample: km.gram(k, sample).sum() / 120
+    assert_allclose(jax.jit(total)(km.freeze(k), sample), 68.5714, rtol=1e-4)
+    with jax.enable_x64(True):
+        expected = jax.grad(total)(*years(float)).theta
+    assert_allclose(jax.jit(jax.grad(total))(k, sample).theta, expected, rtol=1e-4)
+
+
+def test_a_known_matrix_keeps_its_digits_or_is_refused():
+    X = np.c_[np.ones(11), np.arange(2010, 2021)]
+    diagonal = lambda matrix: km.diag(
+        km.Fisher(logit, np.zeros(2), km.Known(matrix)), (X, np.ones(11))
+    )
+    assert_allclose(diagonal(X.T @ X / 44), 1 + np.arange(-5, 6) ** 2 / 10, rtol=1e-6)
+    with pytest.raises(ValueError, match="cannot be resolved"):
+        diagonal((X.T @ X / 44).astype("float32"))
+
+
+def mixture(theta, x):
+    w, a, s, b, t = theta
+    return jnp.logaddexp(
+        jnp.log(w) + stats.norm.logpdf(x, a, s), jnp.log1p(-w) + stats.norm.logpdf(x, b, t)
+    )
+
+
+@slow
+def test_components_that_nearly_coincide():
+    kernel = lambda gap: km.Fisher(mixture, [0.5, 0, 1, gap, 1], km.Continuous())
+    assert_allclose(kernel(0.05)(2.0, 2.0), 12.26, atol=0.005)
+    for gap in 1e-3, 1e-5, 1e-7:
+        with pytest.raises(ValueError, match="cannot be resolved"):
+            kernel(gap)(2.0, 2.0)
+
+
+def mean_diagonal(X):
+    data = X, np.random.default_rng(1).normal(size=len(X))
+    return km.diag(km.Fisher(regression, np.zeros(X.shape[1]), km.Empirical(data)), data).mean()
+
+
+@pytest.mark.parametrize("n", [2000, pytest.param(200_000, marks=slow)])
+def test_only_a_truly_redundant_direction_is_dropped_at_any_size(n):
+    rng = np.random.default_rng(0)
+    X = np.c_[np.ones(n), rng.normal(size=(n, 39))]
+    times = 1.7e9 + rng.uniform(0, 172_800, n)
+    with_column = lambda column: mean_diagonal(np.c_[X[:, :-1], column])
+    assert_allclose(mean_diagonal(X), 40, rtol=1e-4)
+    assert_allclose(with_column(times), 40, rtol=1e-4)
+    assert_allclose(with_column(X[:, 1] + X[:, 2]), 39, rtol=1e-4)
+    assert_allclose(with_column(X[:, 1] + 0.1 * (np.arange(n) == 1234)), 40, rtol=1e-4)
+    with pytest.raises(ValueError, match="cannot be resolved"):
+        mean_diagonal(np.c_[X[:, :-3], times, times**2, times**3])
+
+
+@slow
+def test_a_far_tail_from_numpyro():
+    from numpyro.distributions import TruncatedNormal
+
+    build = lambda theta: TruncatedNormal(theta[0], theta[1], low=-5, high=-1)
+    k = km.Fisher.from_distribution(build, [1, 0.05])
+    found = km.diag(k, -1 - np.array([0.2, 1, 3]) / 800)
+    assert_allclose(found, [1.024931, 0.252184, 4.262224], rtol=1e-5)
+
+
+def truncated(mean, x):
+    return stats.norm.logpdf(x, mean) - stats.norm.logcdf(mean)
+
+
+def negative_binomial(mean, x):
+    return stats.nbinom.logpmf(x, 200, 200 / (200 + mean))
+
+
+def student_information(df):
+    return (polygamma(1, df / 2) - polygamma(1, (df + 1) / 2)) / 4 - (df + 5) / (
+        2 * df * (df + 1) * (df + 3)
+    )
+
+
+def spread(sd, x):
+    return stats.norm.logpdf(x, 0, sd)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("log_density", "theta", "support", "expected"),
+    [
+        (lambda rate, x: stats.poisson.logpmf(x, rate), 5e4, km.Counts(), 1 / 5e4),
+        (lambda df, x: stats.t.logpdf(x, df), 300, km.Continuous(), student_information(300)),
+        (negative_binomial, 2, km.Counts(), 1 / 2.02),
+        (spread, 1e10, km.Continuous(), 2e-20),
+        (spread, 1e-12, km.Continuous(), 2e24),
+        (truncated, -10, km.Continuous(0), scipy.stats.truncnorm(10, np.inf).var()),
+    ],
+)
+def test_information_beyond_float32(log_density, theta, support, expected):
+    assert_allclose(km.information(km.Fisher(log_density, theta, support)), [[expected]], rtol=1e-5)
+
+
+@slow
+def test_the_gradient_next_to_a_strong_singularity():
+    log_density = lambda theta, x: stats.gamma.logpdf(x, theta[0], scale=theta[1])
+    k = km.Fisher(log_density, [0.1, 1], km.Continuous(0))
+    assert_allclose(
+        jax.grad(lambda k: k(0.53125, 0.53125))(k).theta, [-26.183397, -4.065217], rtol=1e-5
+    )
+
+
+@slow
+@pytest.mark.parametrize("size", [1024, 1025])
+def test_a_wrong_support_is_refused_on_both_sides_of_a_change_of_route(size):
+    log_density = lambda theta, x: stats.binom.logpmf(x, 10, theta.mean())
+    k = km.Fisher(log_density, np.full(size, 0.5), km.Finite([4, 5, 6]), damping=1e-5)
+    with pytest.raises(ValueError, match="narrower"):
+        k(4, 4)
+
+
+def test_a_large_damped_kernel_is_diagnosed_without_its_matrix():
+    X = np.random.default_rng(0).normal(size=(5, 400))
+    k = km.Fisher(
+        lambda W, x: jnp.tanh(x @ W).sum(), np.zeros((400, 400)), km.Empirical(X), damping=1
+    )
+    found = km.diagnose(k)
+    assert (found.size, found.rank, found.problem) == (160_000, 160_000, None)
+
+
+def test_a_frozen_kernel_gives_its_information():
+    k = km.Fisher(lambda p, x: stats.bernoulli.logpmf(x, p), 0.2, km.Finite([0, 1]))
+    assert_allclose(km.information(km.freeze(k)), [[6.25]], rtol=1e-6)
+
+
+def tied_to_float32(weights, logits, x):
+    total = jax.lax.scan(lambda h, w: (h + w * logits, None), jnp.zeros(3, "float32"), weights)[0]
+    return jax.nn.log_softmax(total)[x]
+
+
+def test_a_model_whose_code_is_tied_to_float32_still_works():
+    logits = np.array([0.3, -1.0, 0.5])
+    k = km.Fisher(functools.partial(tied_to_float32, np.full(2, 0.5)), logits, km.Finite(range(3)))
+    assert_allclose(
+        km.gram(k, [0, 1, 2]), np.diag(1 / scipy.special.softmax(logits)) - 1, rtol=1e-5
+    )
+
+
+def test_random_numbers_in_a_function_are_the_same_in_every_operation():
+    k = km.FeatureMap(lambda x: jnp.cos(x * jax.random.normal(jax.random.key(0), (9,))))
+    x = np.linspace(0, 2, 5)
+    expected = scipy.stats.multivariate_normal(cov=km.gram(k, x) + np.eye(5)).logpdf(x)
+    assert_allclose(km.log_marginal_likelihood(k, x, x, noise=1.0), expected, rtol=1e-5)
+
+
+def test_a_smooth_kernel_with_little_noise():
+    t = np.linspace(0, 5, 200)
+    found = km.log_marginal_likelihood(km.RBF(), t, np.sin(t), noise=1e-8)
+    assert found.dtype == np.float32
+    assert_allclose(found, 1546.708, atol=1e-3)
+    posterior = km.regress(km.RBF(), t, np.sin(t), noise=1e-8)
+    assert_allclose(jax.jit(lambda p: p.mean([1.0, 2.5]))(posterior), np.sin([1, 2.5]), atol=1e-5)

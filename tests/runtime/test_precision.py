@@ -1,0 +1,70 @@
+"""Float64 work inside a float32 program, under each transformation."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from kmjax._runtime.checks import require
+from kmjax._runtime.operations import float64_operation, operation
+from kmjax._runtime.precision import Wide, in_float64, rounded
+
+BIG = 1e9
+
+
+@float64_operation
+def shifted_cube(x):
+    require(x > 0, "x is {}.", x)
+    return Wide(x**3 + BIG)
+
+
+@operation
+def unshifted(wide):
+    return in_float64(lambda wide: wide.value - BIG)(wide)
+
+
+def cube(x):
+    """Right only if the value stays in float64 between the two programs."""
+    return unshifted(shifted_cube(x))
+
+
+def in_a_scan(x):
+    return jax.lax.scan(lambda total, _: (total + cube(x) / 2, None), 0.0, length=2)[0]
+
+
+@pytest.mark.parametrize(
+    ("transformed", "expected"),
+    [
+        (cube, 3.375),
+        (jax.jit(cube), 3.375),
+        (jax.grad(cube), 6.75),
+        (jax.jit(jax.grad(jax.jit(cube))), 6.75),
+        (jax.jacfwd(cube), 6.75),
+        (jax.hessian(cube), 9),
+        (jax.grad(jax.grad(jax.grad(cube))), 6),
+        (jax.grad(in_a_scan), 6.75),
+        (jax.grad(jax.checkpoint(cube)), 6.75),
+        (lambda x: jax.vmap(jax.jit(jax.grad(cube)))(jnp.array([x, 1])), [6.75, 3]),
+        (jax.grad(lambda x: jax.vmap(cube)(jnp.array([x, 2 * x])).sum()), 9 * 6.75),
+    ],
+)
+def test_transformations(float32, transformed, expected):
+    found = transformed(jnp.float32(1.5))
+    assert found.dtype == np.float32
+    assert_allclose(found, expected, rtol=1e-6)
+    assert not jax.config.jax_enable_x64
+
+
+def test_checks_cross_the_border(float32):
+    for call in cube, jax.grad(cube):
+        with pytest.raises(ValueError, match=r"x is -1\.0"):
+            call(-1.0)
+        assert np.isnan(jax.jit(call)(-1.0))
+
+
+def test_a_hyperparameter_keeps_its_digits_until_it_is_updated(float32):
+    excess = float64_operation(lambda x: x - BIG)
+    value = rounded(BIG + 1)
+    assert value.dtype == np.float32
+    assert (excess(value), excess(value + 0)) == (1, 0)
