@@ -85,7 +85,7 @@ def rounded(x: Any) -> Array:
     given = np.asarray(x)
     with np.errstate(over="ignore"):
         array = to_device(given.astype(float_type(), casting="same_kind"))
-    if is_single() and given.size <= _FEW_ENTRIES:
+    if is_single() and given.dtype.itemsize > 4 and given.size <= _FEW_ENTRIES:
         _unrounded[id(array)] = given.astype(np.float64)
         weakref.finalize(array, _unrounded.pop, id(array), None)
     return array

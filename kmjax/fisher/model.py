@@ -53,6 +53,12 @@ class Model(eqx.Module):
     def size(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.parameters))
 
+    def at(self, parameters: PyTree) -> "Model":
+        """The model with these `parameters` put into theta."""
+        floats, rest = eqx.partition(self.theta, eqx.is_inexact_array)
+        moved = jax.tree.unflatten(jax.tree.structure(floats), jax.tree.leaves(parameters))
+        return Model(self.log_density, eqx.combine(moved, rest))
+
     def log_prob(self, x: Points, parameters: PyTree = None) -> Array:
         """The log-density of one point, at theta or with other `parameters` put into it."""
         return _log_prob(

@@ -16,7 +16,7 @@ from jax import Array
 from kmjax._runtime.operations import float64_operation, operation
 from kmjax._runtime.precision import Wide, in_working_precision
 from kmjax._runtime.tiling import fold_tiles
-from kmjax._runtime.transforms import branch, fixed, is_traced, tangent_only
+from kmjax._runtime.transforms import branch, fixed, is_traced
 from kmjax.fisher.checks import Findings, Moments, examine
 from kmjax.fisher.metrics.base import Builder, Metric
 from kmjax.fisher.metrics.dense import Full
@@ -58,7 +58,9 @@ def work_out(problem: Problem) -> Wide[Information]:
 def _given(problem: Problem) -> Wide[Information]:
     assert isinstance(problem.source, Given)
     value, diagonal = problem.source.resolve(problem.model), problem.structure == "diagonal"
-    metric, rank, checks = known_metric(value, problem.model.size, diagonal, problem.damping)
+    metric, rank, checks = known_metric(
+        value, problem.model.size, diagonal, problem.damping, problem.source.has_all_digits
+    )
     return Wide(Information(metric, None, Findings(rank.astype(float), checks=checks)))
 
 
@@ -67,8 +69,16 @@ def _rows(problem: Problem, located: Located, builder: Builder) -> Rows:
     return builder.rows(rows if problem.normalized else rows.centred())
 
 
-def _one_centre(problem: Problem, rows: Rows) -> Array | None:
-    return None if rows.centres is None or problem.centres_each_point else rows.centres[0]
+def _centre(problem: Problem, rows: Rows, mean: Callable[[], Array]) -> Array | None:
+    """The one vector to take from the score of every point, if there is one.
+
+    An exact mean score that passes its check is the error in the derivatives of the normaliser,
+    as those of `betaln` and `log_ndtr` have. Taking it off cancels that error.
+    """
+    if rows.centres is not None:
+        return None if problem.centres_each_point else rows.centres[0]
+    is_exact = rows.measure.kind == "exact" and problem.source.support is problem.source
+    return mean() if is_exact and not rows.factored else None
 
 
 def _examine(
@@ -91,8 +101,10 @@ def _examine(
     state, moments = fold_tiles(step, start, length, builder.tile_rows(rows))
     metric, summary = builder.finish(state, rows, problem.damping, moments.means)
     findings = examine(problem, rows.measure, moments, summary)
-    doubtful = summary.doubtful & (moments.bad_row == length)
-    return fixed((Wide(Information(metric, _one_centre(problem, rows), findings)), doubtful))
+    centre = _centre(problem, rows, lambda: moments.means[0])
+    # A row that is not finite may only have overflowed float32.
+    doubtful = summary.doubtful | (moments.bad_row < length)
+    return fixed((Wide(Information(metric, centre, findings)), doubtful))
 
 
 def _move(
@@ -100,12 +112,8 @@ def _move(
 ) -> Wide[Information]:
     rows = _rows(problem, located, builder)
     metric = builder.moving(in_working_precision(found.value.metric), rows, problem.damping)
-    centre, measure = _one_centre(problem, rows), rows.measure
-    if problem.normalized and measure.kind == "exact" and measure.groups == 1 and not rows.factored:
-        # The mean score stays 0 as theta moves. Holding it there cancels any error in the second
-        # derivatives of the normaliser, such as those of `betaln(a, a)`.
-        like = jnp.zeros(problem.model.size)
-        centre = tangent_only(rows.sum(lambda tile: tile.scores.moment(tile.weights, 1), like))
+    term = lambda tile: tile.scores.moment(tile.weights, 1)
+    centre = _centre(problem, rows, lambda: rows.sum(term, jnp.zeros(problem.model.size)))
     return Wide(Information(metric, centre, found.value.findings))
 
 

@@ -1,11 +1,13 @@
 """The weighted scores behind `I = sum(weight * outer(score, score))`, made tile by tile."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import in_float32, in_working_precision
@@ -23,6 +25,8 @@ T = TypeVar("T")
 _SMALL_TILE = 2**15
 # Seeds of the backward pass that are no powers of two, so that each rounds the scores its own way.
 _GAINS = (0.7371, 0.5843)
+# A relative change in theta that is far above round-off, and too small to leave its domain.
+_DRIFT = 1e-6
 
 
 def scatter(indices: Array) -> Array:
@@ -46,6 +50,20 @@ class Tile(NamedTuple):
         """The matrix of scores, each row times the root of its weight."""
         S = self.scores.matrix()
         return S * jnp.sqrt(self.weights).astype(S.dtype)[:, None]
+
+
+class Probe(NamedTuple):
+    """Some weighted scores from all over, scaled up to stand for all.
+
+    Attributes:
+        noise: their round-off, which is what changes when they are computed another way. It tells
+            a parameter whose score cancels from one in tiny units.
+        drift: what changes in them at a theta close by, if that was asked for.
+    """
+
+    scores: Array
+    noise: Array
+    drift: Array | None = None
 
 
 class Rows(NamedTuple):
@@ -94,12 +112,8 @@ class Rows(NamedTuple):
         term = lambda indices, real: fn(self.tile(indices, real))
         return sum_tiles(term, like, self.measure.length, self.tile_rows)
 
-    def probe(self, least: int = 0) -> tuple[Array, Array]:
-        """Some weighted scores from all over, scaled up to stand for all, and their round-off.
-
-        The round-off is what changes when they are computed another way. It tells a parameter
-        whose score cancels from one in tiny units.
-        """
+    def probe(self, least: int = 0, drift: bool = False) -> Probe:
+        """A probe of at least so many rows, if there are that many."""
         length, size = self.measure.length, self.model.size
         # Most slots of an adaptive rule have no weight, so a small model is probed more densely.
         number = min(length, max(min(512, rows_per_tile(size)), _SMALL_TILE // size, least))
@@ -109,16 +123,24 @@ class Rows(NamedTuple):
             jitter = 0.5 + scatter(indices) / 12**0.5
             indices = jnp.minimum(((indices + jitter) * (length / number)).astype(int), length - 1)
 
-        def weighted(rows: Rows, gain: Array | float = 1.0) -> Array:
+        def weighted(rows: Rows, gain: Array | float = 1.0, change: Array | None = None) -> Array:
+            if change is not None:
+                theta, unravel = ravel_pytree(rows.model.parameters)
+                moved = unravel(theta * (1 + change * scatter(jnp.arange(size))))
+                rows = rows._replace(model=rows.model.at(moved))
             S = fixed(rows.tile(indices, gain=gain)).weighted * (length / number) ** 0.5
             return jnp.where(jnp.isfinite(S), S, 0)
 
         plain = self._replace(factored=False, single=False)
         if self.single:
             S = weighted(plain)
-            return S, weighted(self) - S
-        S, *others = jax.vmap(lambda gain: weighted(plain, gain))(jnp.array([1, *_GAINS]))
-        return S, jnp.concatenate([other - S for other in others]) / 2
+            return Probe(S, weighted(self) - S)
+        gains = jnp.array([1, *_GAINS, 1] if drift else [1, *_GAINS])
+        changes = jnp.zeros_like(gains).at[-1].set(_DRIFT) if drift else None
+        S, first, second, *moved = jax.vmap(functools.partial(weighted, plain))(gains, changes)
+        return Probe(
+            S, jnp.concatenate([first - S, second - S]) / 2, moved[0] - S if moved else None
+        )
 
     def group_means(self) -> tuple[Array, Array]:
         """The total weight and the mean score of each group."""

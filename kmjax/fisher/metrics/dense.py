@@ -21,7 +21,7 @@ from kmjax._runtime.precision import epsilon
 from kmjax._runtime.transforms import tangent_only
 from kmjax.fisher.metrics.base import REDUNDANT, Builder, Metric, Summary
 from kmjax.fisher.model import Model
-from kmjax.fisher.rows import Rows, Tile
+from kmjax.fisher.rows import Probe, Rows, Tile
 
 # A direction is resolved if round-off is at most this share of it.
 RESOLVED = 1e-3
@@ -54,28 +54,32 @@ class Full(Metric):
         return self.information
 
 
-def is_resolved(spectrum: Spectrum, noise: Array, kept: Array, resolved: Array) -> Check:
-    """The check that each direction that is `kept` is `resolved`, and that the rest are redundant.
+def _is_resolved(spectrum: Spectrum, noise: Array, kept: Array, probe: Probe) -> Check:
+    """The check that each direction that is `kept` is resolved, and that the rest are redundant.
 
-    Powers of an uncentred covariate give directions that shrink by a steady factor. If the next
-    of such a run would lie under the `noise`, a direction that was dropped may well be real.
+    Powers of an uncentred covariate give directions that shrink by a steady factor. Near a theta
+    where the rank falls, they shrink by its square too, and the weakest turn as theta moves. If
+    the next of such a run would lie under the `noise`, a direction that was dropped may be real.
     """
     values = jnp.concatenate([jnp.ones(2), jnp.sort(jnp.where(kept, spectrum.values, 0))[::-1]])
     last, before = values[kept.sum() + 1], values[kept.sum()]
-    is_dropped = kept.sum() < jnp.sum(spectrum.scales > 0)
-    fades = is_dropped & (last * last / before * REDUNDANT < jnp.max(noise * ~kept))
-    return Check(jnp.all(resolved | ~kept) & ~fades, UNRESOLVED, (last,))
+    factor, floor = last / before, jnp.max(noise * ~kept) / REDUNDANT
+    if probe.drift is not None:
+        turns = jnp.max(column_norms(probe.drift @ spectrum.directions) * ~kept) > floor
+        factor = jnp.where(turns, factor**2, factor)
+    fades = (kept.sum() < jnp.sum(spectrum.scales > 0)) & (last * factor < floor)
+    is_clear = noise <= RESOLVED * spectrum.values
+    return Check(jnp.all(is_clear | ~kept) & ~fades, UNRESOLVED, (last,))
 
 
 def _finish(
-    spectrum: Spectrum, noise: Array, damping: Array, means: Array, doubtful: Array
+    spectrum: Spectrum, probe: Probe, damping: Array, means: Array, doubtful: Array
 ) -> tuple[Metric, Summary]:
-    """The metric of a spectrum. The rows of `noise` are the round-off in some weighted scores."""
     floor = _FACTORING_ERROR * epsilon() * spectrum.values[0]
-    noise = jnp.maximum(column_norms(noise @ spectrum.directions), floor)
+    noise = jnp.maximum(column_norms(probe.noise @ spectrum.directions), floor)
     shares = noise * reciprocal(spectrum.values)
     kept = (spectrum.values > 0) & (shares < REDUNDANT)
-    check = is_resolved(spectrum, noise, kept, shares <= RESOLVED)
+    check = _is_resolved(spectrum, noise, kept, probe)
     root, spectrum = spectrum.root, spectrum.keeping(kept)
     metric = Full(root.T @ root, spectrum.whitener, spectrum)
     return metric, Summary(
@@ -133,9 +137,9 @@ class ByQR(_FullBuilder):
     def finish(
         self, state: Array, rows: Rows, damping: Array, means: Array
     ) -> tuple[Metric, Summary]:
-        noise, scales = rows.probe()[1], column_norms(state)
-        scales = jnp.where(column_norms(noise) < REDUNDANT * scales, scales, 0)
-        return _finish(Spectrum.of_root(state, scales), noise, damping, means, jnp.array(False))
+        probe, scales = rows.probe(drift=True), column_norms(state)
+        scales = jnp.where(column_norms(probe.noise) < REDUNDANT * scales, scales, 0)
+        return _finish(Spectrum.of_root(state, scales), probe, damping, means, jnp.array(False))
 
 
 class _Sums(NamedTuple):
@@ -165,7 +169,7 @@ class ByProducts(_FullBuilder):
 
     def init(self, rows: Rows, damping: Array) -> _Sums:
         size = rows.model.size
-        S, noise = rows.probe(least=0 if self.damped else 2 * size)
+        S, noise, _ = rows.probe(least=0 if self.damped else 2 * size)
         suspects = jnp.zeros((size, 1)) if self.damped else _weakest_directions(S)
         is_absent = suspects.any(axis=0) & (
             column_norms(S @ suspects) < _FACTORING_ERROR * epsilon()
@@ -197,9 +201,8 @@ class ByProducts(_FullBuilder):
         spectrum = spectrum.keeping(strong)
         is_clean = jnp.all(column_norms(state.noise @ spectrum.basis) < RESOLVED / 10)
         # What was dropped has been proved redundant, whatever the round-off in float32.
-        return _finish(
-            spectrum, jnp.zeros_like(state.noise[:1]), damping, means, ~(is_explained & is_clean)
-        )
+        exact = Probe(*jnp.zeros((2, 1, rows.model.size)))
+        return _finish(spectrum, exact, damping, means, ~(is_explained & is_clean))
 
 
 def _weakest_directions(S: Array) -> Array:

@@ -44,7 +44,7 @@ class SumOfSquares(Builder):
     def finish(
         self, state: Array, rows: Rows, damping: Array, means: Array
     ) -> tuple[Metric, Summary]:
-        noise = column_norms(rows.probe()[1])
+        noise = column_norms(rows.probe().noise)
         has_signal = lambda values: noise < REDUNDANT * jnp.sqrt(values)
         metric = Diagonal(jnp.where(has_signal(state + damping), state + damping, 0))
         variances = jnp.where(has_signal(state), state, 0)

@@ -9,7 +9,7 @@ from kmjax._linalg.whitening import reciprocal, whiten_matrix
 from kmjax._runtime.checks import Check, require
 from kmjax._runtime.precision import epsilon
 from kmjax.fisher.metrics.base import Metric
-from kmjax.fisher.metrics.dense import RESOLVED, Full, is_resolved
+from kmjax.fisher.metrics.dense import RESOLVED, UNRESOLVED, Full
 from kmjax.fisher.metrics.diagonal import Diagonal
 from kmjax.params.domains import require_semidefinite
 
@@ -51,13 +51,13 @@ class KnownFull(Full):
 
 
 def known_metric(
-    value: Array, size: int, diagonal: bool, damping: Array
+    value: Array, size: int, diagonal: bool, damping: Array, has_all_digits: bool
 ) -> tuple[Metric, Array, tuple[Check, ...]]:
     """The metric of a matrix, a diagonal or one number; its rank; and the checks on it."""
     if value.ndim == 2:
         require_semidefinite(value, "The Known information")
         if not diagonal:
-            return _full(value, damping)
+            return _full(value, damping, has_all_digits)
         value = jnp.diag(value)
     if value.ndim:
         valid = jnp.isfinite(value) & (value >= 0)
@@ -65,15 +65,17 @@ def known_metric(
     return Diagonal(value + damping), jnp.sum(value + damping > 0) * (size // value.size), ()
 
 
-def _full(value: Array, damping: Array) -> tuple[Metric, Array, tuple[Check, ...]]:
-    # A matrix whose entries all fit float32 has most likely been rounded to it.
-    was_single = jnp.all(value == jax.lax.reduce_precision(value, 8, 23))
+def _full(
+    value: Array, damping: Array, has_all_digits: bool
+) -> tuple[Metric, Array, tuple[Check, ...]]:
+    # Of unknown origin, a matrix whose entries all fit float32 has most likely been rounded to it.
+    was_single = jnp.all(value == jax.lax.reduce_precision(value, 8, 23)) & (not has_all_digits)
     rounding = jnp.where(was_single, float(np.finfo(np.float32).eps), epsilon())
     hidden = jnp.sqrt(max(len(value), 10) * rounding)
     information = value + damping * jnp.eye(len(value))
     whitener, spectrum = whiten_matrix(information, hidden)
     kept = spectrum.values > hidden
-    resolved = spectrum.values**2 * RESOLVED * 4 > rounding
-    check = is_resolved(spectrum, jnp.zeros(len(value)), kept, resolved)
+    least = jnp.min(jnp.where(kept, spectrum.values, 1))
+    check = Check(rounding < 4 * RESOLVED * least**2, UNRESOLVED, (least,))
     metric = KnownFull(information, whitener, None, spectrum.vectors * ~kept, hidden)
     return metric, kept.sum(), (check,)

@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kmjax._runtime.holding import Held, pin, release
@@ -12,11 +13,17 @@ from kmjax._runtime.operations import operation
 from kmjax.data.calling import apply
 from kmjax.fisher.model import Model
 from kmjax.fisher.sources.base import Source
-from kmjax.params.domains import numeric, reference
+from kmjax.params.domains import is_numbers, reference, unwrap
+from kmjax.params.printing import call
 
 
 class Given(Source):
     """A source that makes no claim about the model."""
+
+    @property
+    def has_all_digits(self) -> bool:
+        """Whether the value is known never to have been rounded to float32."""
+        return False
 
     def resolve(self, model: Model) -> Array:
         """The (P, P) matrix, the (P,) diagonal, or one number for all of the diagonal."""
@@ -44,9 +51,27 @@ class Known(Given):
     """
 
     value: Held = reference()
+    in_float64: bool = eqx.field(static=True)
 
     def __init__(self, value: Any):
-        self.value = pin(value if callable(value) else numeric(value))
+        def leaf(x: Any) -> Any:
+            is_whole = isinstance(x, Array) and jnp.issubdtype(x.dtype, jnp.integer)
+            if is_numbers(x) or (hasattr(x, "__array__") and not isinstance(x, Array)):
+                x = np.asarray(x)
+                return x if x.dtype.kind == "f" else x.astype(float)
+            return x.astype(float) if is_whole else x
+
+        if not callable(value):
+            value = jax.tree.map(leaf, unwrap(value), is_leaf=is_numbers)
+        self.value = pin(value)
+        self.in_float64 = getattr(value, "dtype", None) == np.float64
+
+    def __repr__(self) -> str:
+        return call("Known", value=self.value)
+
+    @property
+    def has_all_digits(self) -> bool:
+        return self.in_float64
 
     def resolve(self, model: Model) -> Array:
         value = release(self.value)
