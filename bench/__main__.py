@@ -14,6 +14,7 @@ PARTS = (
     "fisher",
     "vectors",
     "network",
+    "estimates",
     "families",
     "waiting",
 )

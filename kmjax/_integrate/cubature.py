@@ -15,6 +15,7 @@ from kmjax._integrate.refinement import Rule, refine
 
 _ORDER_AND_PANELS = {2: (14, 768), 3: (11, 512)}
 _TARGET = 1e-8
+_SIMPLEX_PROBES = 64
 _BREAKS = np.array([0, 3, 9, np.inf])
 
 
@@ -87,6 +88,34 @@ def box_rule(
         upper: The d upper bounds, which may be `inf`.
     """
     lower, upper = jax.lax.stop_gradient((jnp.asarray(lower, float), jnp.asarray(upper, float)))
+    # Boxes cannot follow the slanted edge of a simplex, so there the box is one of stick-breaking.
+    on_simplex = _lives_on_simplex(log_f, lower, upper)
+
+    def broken(u: Array) -> tuple[Array, Array]:
+        left = jnp.cumprod(jnp.append(1, jnp.where(on_simplex, 1 - u[:-1], 1)))
+        return u * left, jnp.log(left).sum()
+
+    rule = _rule_on_box(
+        lambda u: log_f(broken(u)[0]) + broken(u)[1],
+        lambda u: probe(broken(u)[0]),
+        lower,
+        jnp.where(on_simplex, 1, upper),
+    )
+    nodes, log_volumes = jax.vmap(broken)(rule.nodes)
+    return rule._replace(nodes=nodes, log_weights=rule.log_weights + log_volumes)
+
+
+def _lives_on_simplex(log_f: Callable[[Array], Array], lower: Array, upper: Array) -> Array:
+    """Whether f has mass at scattered points whose sum is just under 1, and at none beyond."""
+    shares = np.random.default_rng(0).dirichlet(np.ones(len(lower)), _SIMPLEX_PROBES)
+    points = np.array([1 - 1e-6, 1 + 1e-6, 1.1, 1.5, 3])[:, None, None] * shares
+    has_mass = jnp.isfinite(jax.vmap(jax.vmap(log_f))(points)) & (points < upper).all(axis=2)
+    return (lower == 0).all() & (upper >= 1).all() & has_mass[0].all() & ~has_mass[1:].any()
+
+
+def _rule_on_box(
+    log_f: Callable[[Array], Array], probe: Callable[[Array], Array], lower: Array, upper: Array
+) -> Rule:
     dim, dtype = len(lower), lower.dtype
     identity = jnp.eye(dim, dtype=dtype)
 

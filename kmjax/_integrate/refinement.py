@@ -36,6 +36,8 @@ class Rule(NamedTuple):
         truncation: The part of `errors` due to mass past the range of floating point: a tail
             that does not decay, or a singularity too strong to resolve.
         undefined: The share of the mass that was left out because the probe is not finite.
+        atom: An end of the interval at which f holds a probability of its own, or NaN. Only a
+            caller that knows f to be a model can tell, and sets it.
     """
 
     nodes: Array
@@ -45,6 +47,7 @@ class Rule(NamedTuple):
     errors: Array
     truncation: Array
     undefined: Array
+    atom: Array | float = np.nan
 
     @property
     def error(self) -> Array:

@@ -3,10 +3,11 @@
 from kmjax.fisher.kernel import Fisher, information
 from kmjax.fisher.model import score
 from kmjax.fisher.sources.conditional import Conditional
+from kmjax.fisher.sources.continuous import Continuous
+from kmjax.fisher.sources.discrete import Counts, Finite
 from kmjax.fisher.sources.empirical import Empirical
 from kmjax.fisher.sources.given import Identity, Known
 from kmjax.fisher.sources.sampled import Sampled
-from kmjax.fisher.sources.supports import Continuous, Counts, Finite
 
 __all__ = [
     "Conditional",

@@ -31,7 +31,10 @@ _RAW_MEAN_ERRORS = 6
 _FULL_LOG_MASS = -1e-3
 
 _POINTS = {"exact": "the support", "sampled": "the sampler's draws", "data": "the Empirical data"}
-_DISCRETE = "a discrete model needs km.Counts() or km.Finite(values)"
+_DISCRETE = (
+    "a discrete model needs km.Counts() or km.Finite(values), and a censored one a union of "
+    "supports such as km.Continuous(0) + km.Finite([0])"
+)
 
 
 class Moments(NamedTuple):
@@ -57,7 +60,7 @@ def examine(problem: Problem, measure: Measure, moments: Moments, summary: Summa
     measure = measure._replace(tile=lambda indices: fixed(tile(indices)))
     error, checks = jnp.zeros(()), list[Check]()
     if measure.rule is not None:
-        error, checks = convergence_checks(problem, measure.rule, summary.variances)
+        error, checks = convergence_checks(problem, measure, summary.variances)
     elif measure.kind != "exact":
         # Each entry of I errs by `sqrt(2 / n)` for Normal scores, and a whitened score meets many.
         error = jnp.sqrt(jnp.where(summary.is_white, summary.degrees + 1, 2) / measure.length)
@@ -79,14 +82,18 @@ def examine(problem: Problem, measure: Measure, moments: Moments, summary: Summa
     return Findings(summary.rank.astype(float), measure.log_mass, mean_score, error, tuple(checks))
 
 
-def convergence_checks(problem: Problem, rule: Rule, variances: Array) -> tuple[Array, list[Check]]:
+def convergence_checks(
+    problem: Problem, measure: Measure, variances: Array
+) -> tuple[Array, list[Check]]:
     """The error of a rule, and the checks on it. A score matters as far as the kernel uses it."""
+    rule = measure.rule
+    assert rule is not None
     shares = jnp.where(variances > 0, rule.scales**2 / (variances + problem.damping), 0)
     weights = jnp.append(1, jnp.fmin(shares, 1))
     error, truncation = (
         jnp.where(weights > 0, weights * e, 0).max() for e in (rule.errors, rule.truncation)
     )
-    found, tolerance = jnp.isfinite(rule.log_mass), problem.source.support.tolerance
+    found, tolerance = jnp.isfinite(rule.log_mass), measure.support.tolerance
     return jnp.where(found, jnp.maximum(error, rule.undefined), jnp.inf), [
         Check(
             rule.undefined <= tolerance,
@@ -101,11 +108,19 @@ def convergence_checks(problem: Problem, rule: Rule, variances: Array) -> tuple[
             f"is the model's; {_DISCRETE}. Work in logs (logsumexp), as a density underflows.",
         ),
         Check(
+            jnp.isnan(rule.atom),
+            "The log-density jumps at {0:.6g}, an end of the support, where it gives a probability "
+            "of its own, as censoring or a hurdle does. Declare that atom with a union of "
+            "supports, as in km.Continuous(...) + km.Finite([{0:.6g}]).",
+            (rule.atom,),
+        ),
+        Check(
             ~(truncation > tolerance),
             "The information has not converged (relative error {:.2g}): mass remains at an end of "
             "the support, past the reach of floating point. The declared support may be wider "
             "than the model's, or the density may not be integrable. If it is very singular at an "
-            "end, transform the data, say by log or logit, or use km.Sampled.",
+            "end, transform the data, say by log or logit, or use km.Sampled. Beside another "
+            "unbounded part, counts are summed only up to 255.",
             (error,),
         ),
         Check(

@@ -19,6 +19,7 @@ from kmjax.fisher.pipeline import Information, work_out
 from kmjax.fisher.plans import fisher_plan
 from kmjax.fisher.routes import Problem
 from kmjax.fisher.sources.base import Source
+from kmjax.fisher.sources.composite import as_support
 from kmjax.fisher.sources.given import Given
 from kmjax.kernel import Kernel, WithSetUp, as_kernel
 from kmjax.kernels.freezing import Frozen
@@ -40,6 +41,7 @@ _LEAST_CENTRING_DRAWS = 100
 _CHOICES = """A log-density does not say where its mass lies, so choose one:
   km.Continuous(lower, upper)          the integral under the model
   km.Finite(values), km.Counts()       the exact sum over those points, or over 0, 1, 2, ...
+  a + b, (a, b)                        the union and the product of such supports
   km.Sampled(sampler, key)             the mean over draws from the model
   km.Conditional(covariates, response) for a model of y given x
   km.Empirical(X)                      the mean over data (the empirical Fisher)
@@ -69,13 +71,14 @@ class Fisher(WithSetUp):
         self,
         log_density: LogDensity,
         theta: Any,
-        information: Source | None = None,
+        information: Any = None,
         *,
         structure: Literal["full", "diagonal"] = "full",
         damping: Any = 0.0,
         normalized: bool = True,
     ):
         self.log_density = pin_log_density(log_density)
+        information = as_support(information) or information
         if not isinstance(information, Source):
             got = "is missing" if information is None else f"cannot be {information!r:.60}"
             raise TypeError(
@@ -109,14 +112,32 @@ class Fisher(WithSetUp):
 
     @classmethod
     def from_distribution(
-        cls, build: Callable[[Any], Any], theta: Any, key: Array | None = None, **options: Any
+        cls,
+        build: Callable[..., Any],
+        theta: Any,
+        key: Array | None = None,
+        *,
+        covariates: Any = None,
+        support: Any = None,
+        num_samples: int | None = None,
+        **options: Any,
     ) -> "Fisher":
         """The Fisher kernel of the NumPyro distribution `build(theta)`.
 
-        The information is exact if a point is a scalar. Otherwise it is sampled, which needs `key`.
-        `options` are `structure`, `damping`, and `num_samples` for a sampled information.
+        The information is exact if an outcome is a scalar. Otherwise it is sampled.
+
+        Args:
+            build: gives the distribution.
+            theta: its parameters.
+            key: seeds a sampled information.
+            covariates: a batch of x, for a regression model. `build(theta, x)` is then the
+                distribution of y, and the points are pairs `(x, y)`.
+            support: that of an outcome, or a function of x for it, in place of the distribution's
+                own. A left- or right-censored distribution needs it, and is censored at its atoms.
+            num_samples: the number of draws: by default 10,000, or 100 for each covariate.
+            options: `structure` and `damping`.
         """
-        log_density, source = from_numpyro(build, theta, key, options.pop("num_samples", 10_000))
+        log_density, source = from_numpyro(build, theta, key, covariates, support, num_samples)
         return cls(log_density, theta, source, **options)
 
     def _problem(self) -> Problem:

@@ -18,6 +18,7 @@ from kmjax._runtime.precision import Wide, in_working_precision
 from kmjax._runtime.tiling import fold_tiles
 from kmjax._runtime.transforms import branch, fixed, is_traced
 from kmjax.fisher.checks import Findings, Moments, examine
+from kmjax.fisher.kinks import Kink, find_kink
 from kmjax.fisher.metrics.base import Builder, Metric
 from kmjax.fisher.metrics.dense import Full
 from kmjax.fisher.metrics.known import known_metric
@@ -39,8 +40,7 @@ def work_out(problem: Problem) -> Wide[Information]:
     """The information of a problem. Its findings hold the checks, which have not been read."""
     still = fixed(problem)
     located = fixed(still.source.locate(still.model))
-    length = problem.source.num_points() if located is None else located.value.log_weights.size
-    builder, float64 = choose_route(problem, length)
+    builder, float64 = choose_route(problem, problem.source.length(located))
     if builder is None:
         return _compiled(_given, float64)(problem)
     examine_by = functools.partial(_compiled(_examine, float64), still, located)
@@ -49,7 +49,8 @@ def work_out(problem: Problem) -> Wide[Information]:
         found, _ = branch(doubtful, lambda: examine_by(fallback), lambda: quick)
     # A log-density may close over traced values, which show only in the result.
     if is_traced((problem, found)):
-        return _compiled(_move, float64)(problem, located, builder, fixed(found))
+        moved, kink = _compiled(_move, float64)(problem, located, builder, fixed(found))
+        return moved if kink is None else kink.guard(moved)
     if isinstance(metric := found.value.metric, Full):
         return Wide(found.value._replace(metric=dataclasses.replace(metric, spectrum=None)))
     return found
@@ -109,12 +110,12 @@ def _examine(
 
 def _move(
     problem: Problem, located: Located, builder: Builder, found: Wide[Information]
-) -> Wide[Information]:
+) -> tuple[Wide[Information], Kink | None]:
     rows = _rows(problem, located, builder)
     metric = builder.moving(in_working_precision(found.value.metric), rows, problem.damping)
     term = lambda tile: tile.scores.moment(tile.weights, 1)
     centre = _centre(problem, rows, lambda: rows.sum(term, jnp.zeros(problem.model.size)))
-    return Wide(Information(metric, centre, found.value.findings))
+    return Wide(Information(metric, centre, found.value.findings)), find_kink(problem, rows)
 
 
 @functools.cache

@@ -1,13 +1,16 @@
 """The plans of a Fisher kernel whose information has been worked out."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from kmjax._linalg.distances import row_distances
-from kmjax._runtime.checks import report, require_rows
+from kmjax._runtime.checks import Check, report, require_rows
+from kmjax._runtime.holding import decode
 from kmjax._runtime.policy import rows_held, rows_per_tile
 from kmjax._runtime.precision import Wide, epsilon, in_float64, in_working_precision, is_single
 from kmjax._runtime.tiling import count, map_tiles, sum_tiles, take
@@ -23,7 +26,9 @@ from kmjax.fisher.pipeline import Information
 from kmjax.fisher.routes import Problem
 from kmjax.fisher.rows import Rows
 from kmjax.fisher.scores.factored import Kept, Scorer
-from kmjax.fisher.sources.conditional import Conditional
+from kmjax.fisher.sources.conditional import ByRow, Conditional
+from kmjax.fisher.sources.discrete import Finite
+from kmjax.fisher.sources.support import Support
 from kmjax.plans.base import FEATURES, Plan, RowMap, Traits
 from kmjax.plans.features import Features
 
@@ -34,7 +39,7 @@ _MOST_LOST_IN_FLOAT32, _MOST_LOST = 1e-3, 1e-6
 def fisher_plan(problem: Wide[Problem], information: Wide[Information]) -> Plan:
     """Plain scores in float64, unless the model is large and the metric can use their factors."""
     if not problem.value.is_large or not isinstance(information.value.metric, Diagonal | Woodbury):
-        return _Whitened(problem, information)
+        return Whitened(problem, information)
     bulk, (metric, centre, _) = in_working_precision((problem.value, information.value))
     if isinstance(metric, Woodbury):
         return _ByWoodbury(_Factored(bulk, metric.scorer(bulk.model)), metric)
@@ -42,22 +47,47 @@ def fisher_plan(problem: Wide[Problem], information: Wide[Information]) -> Plan:
     return _Factored(bulk, Scorer(bulk.model, metric.scale, centre))
 
 
+def _points(problem: Problem, X: Batch) -> Points:
+    """A user's batch as the log-density will see it."""
+    return problem.source.snap(problem.model.points(problem.source.accept(X)))
+
+
 def _admit(problem: Problem, X: Points, log_probs: Array, finite: Array) -> Array:
     """Fail at a point outside the support. Gives a factor for each row: 1, or NaN for a bad one."""
-    factor, outside = require_support(X, log_probs, finite), problem.source.excludes(X)
-    require_rows(
-        ~outside,
-        "The point at row {} lies outside the support that was given as the information. Drop the "
-        "point or widen the support.",
-    )
-    return factor * nan_unless(~outside)
+    source = problem.source
+    # Without a normaliser, a list of real values may be a grid that stands for a larger support.
+    outside = source.excludes(X)
+    if not problem.normalized and isinstance(source, Finite):
+        outside &= ~source.holds_reals
+    if count(X) and isinstance(source.support, Support | ByRow):
+        row = jnp.argmax(outside)
+        leaves, structure = jax.tree.flatten(fixed(decode(source.support_of(take(X, row)))))
+
+        def describe(row: int, *leaves: Any) -> str:
+            return (
+                f"The point at row {row} lies outside the support "
+                f"{jax.tree.unflatten(structure, leaves)!r}. Drop the point or widen the support."
+            )
+
+        report([Check(~outside.any(), describe, (row, *leaves), spoils_result=False)])
+    return require_support(X, log_probs, finite) * nan_unless(~outside)
 
 
-class _Whitened(Features):
-    """The features `whiten(score(x) - centre)`. They are computed in float64, and then rounded."""
+class Whitened(Features):
+    """The features `whiten(score(x) - centre)`. They are computed in float64, and then rounded.
+
+    A centre for each covariate may come from draws. With `same_draws` they are the same in every
+    row, so that a point's features do not depend on its place in the batch.
+    """
 
     problem: Wide[Problem]
     information: Wide[Information]
+    same_draws: bool = eqx.field(static=True, default=True)
+
+    def solved(self, A: Array) -> Array:
+        """The scores times the inverse of the information, as an (n, P) matrix."""
+        metric = in_working_precision(self.information.value.metric)
+        return jax.linear_transpose(metric.whiten, A)(A)[0]
 
     def embed(self, X: Batch) -> Array:
         return in_float64(self._whitened_scores)(X)
@@ -80,8 +110,10 @@ class _Whitened(Features):
                 known.squared_parts(S) if known else None,
             )
 
-        X = model.points(problem.source.accept(X))
-        centres = _own_centres(problem, X[0]) if problem.centres_each_point else None
+        X = _points(problem, X)
+        centres = (
+            _own_centres(problem, X[0], self.same_draws) if problem.centres_each_point else None
+        )
         F, log_probs, finite, parts = map_tiles(tile, (X, centres), rows_per_tile(model.size))
         factor = _admit(problem, X, log_probs, finite)
         if known:
@@ -89,16 +121,16 @@ class _Whitened(Features):
         return F * factor[:, None]
 
 
-def _own_centres(problem: Problem, covariates: Points) -> Array:
+def _own_centres(problem: Problem, covariates: Points, same_draws: bool) -> Array:
     """The mean score at each of these covariates."""
     source, model = problem.source, problem.model
     assert isinstance(source, Conditional)
     if not count(covariates):
         return jnp.zeros((0, model.size))
     located = source.locate_at(fixed(model), fixed(covariates))
-    measure = source.measure_at(model, covariates, located, same_keys=True)
+    measure = source.measure_at(model, covariates, located, same_draws)
     if measure.rule is not None:
-        report(convergence_checks(problem, measure.rule, measure.rule.scales**2)[1])
+        report(convergence_checks(problem, measure, measure.rule.scales**2)[1])
     return Rows(model, measure).group_means()[1]
 
 
@@ -113,7 +145,7 @@ class _Factored(Plan):
         return FEATURES
 
     def embed(self, X: Batch) -> Kept:
-        X = self.problem.model.points(self.problem.source.accept(X))
+        X = _points(self.problem, X)
         log_probs, A = self.scorer.embed(X)
         factor = _admit(self.problem, X, log_probs, jnp.isfinite(A.squares))
         return A._replace(squares=A.squares * factor)
@@ -132,6 +164,9 @@ class _Factored(Plan):
 
     def mapped_features(self, A: Kept, linear: RowMap) -> Array:
         return self.scorer.features(A, linear)
+
+    def solved(self, A: Kept) -> Array:
+        return self.features(A) * self.scorer.scale
 
 
 class _Explained(NamedTuple):
@@ -186,11 +221,19 @@ class _ByWoodbury(Plan):
         """
         metric, root = self.metric, jnp.sqrt(self.metric.damping)
         shifted = metric.lower + root * jnp.eye(len(metric.lower))
-        weights = solve_triangular(shifted, A.u.T, lower=True, trans="T").T * metric.roots
+        return self._residuals(A, shifted, linear) / root
+
+    def solved(self, A: _Explained) -> Array:
+        return self._residuals(A, self.metric.lower, lambda F: F) / self.metric.damping
+
+    def _residuals(self, A: _Explained, triangle: Array, linear: RowMap) -> Array:
+        """`linear(s - R' triangle^-T u(s))`."""
+        metric = self.metric
+        weights = solve_triangular(triangle, A.u.T, lower=True, trans="T").T * metric.roots
 
         def term(indices: Array, real: Array) -> Array:
             R = self.raw.mapped_features(take(metric.reference, indices), linear)
             return (weights[:, indices] * real) @ R
 
         F = self.raw.mapped_features(A.scores, linear)
-        return (F - sum_tiles(term, F, len(metric.roots), rows_held(F.shape[1]))) / root
+        return F - sum_tiles(term, F, len(metric.roots), rows_held(F.shape[1]))

@@ -62,12 +62,11 @@ class Route(NamedTuple):
     float64: bool
 
 
-def choose_route(problem: Problem, length: int | None) -> Route:
+def choose_route(problem: Problem, length: int) -> Route:
     """The route for a measure of `length` points. It follows from the options and the sizes."""
     size, large = problem.model.size, problem.is_large
     if isinstance(problem.source, Given):
         return Route(None, not large or problem.source.is_matrix(problem.model))
-    assert length is not None
     # The nodes of an adaptive rule need float64, whatever the size of the model.
     float64 = not large or problem.source.num_points() is None
     if problem.structure == "diagonal":

@@ -17,7 +17,7 @@ from kmjax._runtime.transforms import safe_rsqrt
 from kmjax.fisher.routes import Problem
 from kmjax.fisher.rows import Rows, scatter
 from kmjax.fisher.sources.base import Measure
-from kmjax.fisher.sources.supports import Continuous
+from kmjax.fisher.sources.continuous import Continuous
 
 # The root mean square change that the step makes in the log-density.
 _STEP = 0.15
@@ -50,7 +50,7 @@ class _Shift(NamedTuple):
 
 def shift_checks(problem: Problem, measure: Measure, variances: Array) -> list[Check]:
     """The checks that apply to this kind of measure."""
-    is_interval = isinstance(problem.source.support, Continuous)
+    is_interval = measure.support is not None and measure.support.dimension > 0
     each = measure.group_size if measure.kind == "exact" else 1
     length = min(
         measure.length, max(min(_MOST_ROWS, _MOST_WORK // len(variances)) // each, 1) * each

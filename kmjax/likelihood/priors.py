@@ -20,7 +20,8 @@ from kmjax._runtime.transforms import tangent_only
 from kmjax.data.calling import apply, scalar
 from kmjax.data.points import plain
 from kmjax.fisher.sources.base import reference_points
-from kmjax.fisher.sources.supports import Adaptive, Continuous, Counts, Finite
+from kmjax.fisher.sources.continuous import Continuous
+from kmjax.fisher.sources.discrete import Counts, Finite
 from kmjax.params.domains import Domain, check_concrete, number, reference, unwrap
 
 _WINDOW = 4096  # This many consecutive counts serve as nodes.
@@ -189,7 +190,7 @@ class Density(Prior):
         return Placed(_place(unwrap(self)))
 
     def quadrature(self) -> Quadrature:
-        if isinstance(self.support, Adaptive):
+        if isinstance(self.support, Continuous | Counts):
             return self._located(self.support)
         nodes = plain(self.support.example())
         logs = jax.vmap(self._log_prior)(nodes)
@@ -202,7 +203,7 @@ class Density(Prior):
         )
         return Quadrature(*self._weigh(nodes, 0.0)[:2])
 
-    def _located(self, support: Adaptive) -> Quadrature:
+    def _located(self, support: Continuous | Counts) -> Quadrature:
         """Nodes around the prior's mass, which the support's adaptive rule finds."""
         fixed, tolerance = jax.lax.stop_gradient(self), max(support.tolerance, 1e-5)
         rule = fixed.support.rule(fixed._log_prior, lambda _: jnp.ones(1))

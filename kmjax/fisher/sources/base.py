@@ -15,8 +15,8 @@ from kmjax.data.batches import Batch, as_batch, match
 from kmjax.data.points import Points
 from kmjax.fisher.model import Model
 
-# The nodes that `Source.locate` has placed, or None where there is nothing to place.
-Located = Wide[Rule] | None
+# What `Source.locate` has found, which only the same source reads, or None if it took no search.
+Located = Wide[Any] | None
 
 
 class Measure(NamedTuple):
@@ -27,6 +27,7 @@ class Measure(NamedTuple):
         groups: the points come in this many runs of equal length, one for each covariate.
         log_mass: that of an exact measure before it was normalised.
         rule: the figures of the adaptive rule that placed the points, if one did.
+        support: that of an exact measure, at its first covariate if it has any.
     """
 
     length: int
@@ -35,6 +36,7 @@ class Measure(NamedTuple):
     groups: int = 1
     log_mass: Array | None = None
     rule: Rule | None = None
+    support: Any = None
 
     @property
     def group_size(self) -> int:
@@ -52,6 +54,10 @@ class Source(eqx.Module):
         """The points over which the information is a mean, differentiable in theta."""
         raise NotImplementedError
 
+    def length(self, located: Located) -> int:
+        """The length of the measure."""
+        return self.num_points() or 0
+
     def num_points(self) -> int | None:
         """The length of the measure, or None if that takes a search."""
         return None
@@ -66,11 +72,6 @@ class Source(eqx.Module):
         """The source of the part of a point that the model describes."""
         return self
 
-    @property
-    def tolerance(self) -> float:
-        """The largest estimated error of a rule that is accepted."""
-        return 5e-6
-
     def example(self) -> Batch | None:
         """A batch of the source's own points, whose layout other points must match."""
         return None
@@ -83,6 +84,14 @@ class Source(eqx.Module):
     def excludes(self, X: Points) -> Array:
         """For each point, whether the source declares that it cannot occur."""
         return jnp.zeros(count(X), bool)
+
+    def snap(self, X: Points) -> Points:
+        """The points, with each that is a rounded atom of the support moved onto that atom."""
+        return X
+
+    def support_of(self, point: Points) -> "Source":
+        """The support in which one point must lie, to name it in an error."""
+        return self
 
 
 def reference_points(X: Any, name: str) -> Held:

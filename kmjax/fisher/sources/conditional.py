@@ -1,40 +1,53 @@
 """The information of a model of y given x."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax._integrate.refinement import Rule
-from kmjax._runtime.holding import Held, PyTree, release
+from kmjax._runtime.holding import Held, pin, release
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import count, map_tiles, take
+from kmjax._runtime.transforms import concrete, fixed
 from kmjax.data.batches import Batch, match
 from kmjax.data.points import Points, plain
 from kmjax.fisher.model import Model
 from kmjax.fisher.sources.base import Located, Measure, Source, reference_points
+from kmjax.fisher.sources.composite import alone, as_support
+from kmjax.fisher.sources.discrete import Counts, Finite, summed
 from kmjax.fisher.sources.sampled import MOST_DRAWS, Sampled, sampled_measure
-from kmjax.fisher.sources.supports import Adaptive, Finite, exact_measure
+from kmjax.fisher.sources.support import Integrand, Placement, Support, Weighed, pooled
 from kmjax.params.domains import reference
+from kmjax.params.printing import show
 
 # The most panels of the rule for one covariate.
 _PANELS = 80
+# With this many covariates, it pays to look for a short list of counts that serves them all.
+_MANY = 1024
+# The lengths of list to try, and the most mass that one may leave out at any covariate.
+_LIST_LENGTHS, _MOST_LEFT_OUT = (24, 32, 48, 64, 128, 256, 512), 1e-9
 
 
-class _AtCovariate(Model):
-    """The model of the response at one covariate."""
+class ByRow(Source):
+    """A support for each covariate, from a function of it."""
 
-    covariate: Points
+    function: Held = reference()
 
-    def log_prob(self, x: Points, parameters: PyTree = None) -> Array:
-        return super().log_prob((self.covariate, x), parameters)
+    def __repr__(self) -> str:
+        return show(self.function)
 
-
-def _at(model: Model, covariate: Points) -> Model:
-    return _AtCovariate(model.log_density, model.theta, covariate)
+    def at(self, covariate: Points) -> Support:
+        found = release(self.function)(covariate)
+        if (support := as_support(found)) is None:
+            raise TypeError(
+                "The response of Conditional must give the support at one covariate, as in "
+                f"lambda x: km.Continuous(0, x[0]) + km.Finite([x[0]]), but gave {found!r:.60}."
+            )
+        return alone(support)
 
 
 class Conditional(Source):
@@ -42,33 +55,28 @@ class Conditional(Source):
 
     Args:
         covariates: a batch of x.
-        response: `Continuous`, `Counts`, `Finite` or `Sampled`. The sampler is
-            `sampler(key, theta, x) -> y`, and is drawn from `num_samples` times per covariate.
+        response: the support of y, a function of one covariate that gives it, or `Sampled`. The
+            sampler is `sampler(key, theta, x) -> y`, and makes `num_samples` draws per covariate.
     """
 
-    response: Adaptive | Finite | Sampled
+    response: Support | ByRow | Sampled
     covariates: Held = reference()
 
-    def __init__(self, covariates: Any, response: Adaptive | Finite | Sampled):
-        if not isinstance(response, Adaptive | Finite | Sampled):
+    def __init__(self, covariates: Any, response: Any):
+        if isinstance(response, Sampled | ByRow):
+            self.response = response
+        elif (support := as_support(response)) is not None:
+            self.response = support
+        elif callable(response) and not isinstance(response, type):
+            self.response = ByRow(pin(response))
+        else:
             raise TypeError(
-                "Conditional(covariates, response): the response must be km.Continuous(...), "
-                "km.Counts(), km.Finite(values) or km.Sampled(sampler, key), got "
-                f"{response!r:.60}. For the mean over observed pairs, use km.Empirical((X, y))."
+                "Conditional(covariates, response): the response must be a support such as "
+                "km.Continuous(), km.Counts() or km.Finite(values), a function of one covariate "
+                f"that gives one, or km.Sampled(sampler, key), got {response!r:.60}. For the mean "
+                "over observed pairs, use km.Empirical((X, y))."
             )
         self.covariates = reference_points(covariates, "Conditional")
-        self.response = response
-
-    def accept(self, X: Batch) -> Batch:
-        if not (isinstance(X, tuple) and len(X) == 2):
-            raise ValueError(
-                "The points of a Conditional model are pairs: pass the tuple (X, y), got "
-                f"{jax.tree.map(jnp.shape, X)}."
-            )
-        return match(X[0], release(self.covariates)), self.response.accept(X[1])
-
-    def excludes(self, X: Points) -> Array:
-        return self.response.excludes(X[1])
 
     def num_points(self) -> int | None:
         each = self.response.num_points()
@@ -82,24 +90,74 @@ class Conditional(Source):
     def support(self) -> Source:
         return self.response
 
+    def accept_covariates(self, X: Batch) -> Batch:
+        """The covariates of a batch of pairs, checked to have the layout of the source's own."""
+        if not (isinstance(X, tuple) and len(X) == 2):
+            raise ValueError(
+                "The points of a Conditional model are pairs: pass the tuple (X, y), got "
+                f"{jax.tree.map(jnp.shape, X)}."
+            )
+        return match(X[0], release(self.covariates))
+
+    def accept(self, X: Batch) -> Batch:
+        covariates, first = self.accept_covariates(X), take(release(self.covariates), slice(1))
+        return covariates, self._response_at(take(plain(first), 0)).accept(X[1])
+
+    def _response_at(self, covariate: Points) -> Source:
+        return self.response if isinstance(self.response, Sampled) else self.response.at(covariate)
+
+    def _by_row(self, method: Callable[[Source, Points], Any], X: Points) -> Any:
+        """`method` of each point's own support, on its response."""
+        if not isinstance(response := self.response, ByRow):
+            return method(response, X[1])
+        return jax.vmap(lambda x, y: take(method(response.at(x), take(y, None)), 0))(*X)
+
+    def excludes(self, X: Points) -> Array:
+        return self._by_row(lambda support, y: support.excludes(y), X)
+
+    def snap(self, X: Points) -> Points:
+        return X[0], self._by_row(lambda support, y: support.snap(y), X)
+
+    def support_of(self, point: Points) -> Source:
+        return self._response_at(point[0])
+
     def _points(self, model: Model) -> Points:
         """The covariates as the log-density will see them, checked beside one response."""
         X = plain(release(self.covariates))
         if isinstance(self.response, Sampled):
             y = self.response.draw(model, jnp.zeros((), int), take(X, 0))
         else:
-            y = take(plain(self.response.example()), 0)
+            y = take(plain(self.response.at(take(X, 0)).example()), 0)
         repeated = jax.tree.map(lambda a: jnp.broadcast_to(a, (count(X), *jnp.shape(a))), y)
         return model.points((X, repeated))[0]
 
     def locate(self, model: Model) -> Located:
-        return _locate(self, model) if isinstance(self.response, Adaptive) else None
+        if isinstance(self.response, Finite | Sampled):
+            return None
+        if isinstance(self.response, Counts) and count(release(self.covariates)) >= _MANY:
+            length = concrete(_list_length(self, model))
+            if length and concrete(_is_complete(self, model, int(length))):
+                return Wide(Finite(range(int(length))))
+        return _locate(self, model)
 
     def locate_at(self, model: Model, X: Points) -> Located:
-        """The rules of the plain covariates `X`, stacked."""
-        if not isinstance(response := self.response, Adaptive):
+        """The nodes for each of the plain covariates `X`, stacked."""
+        if isinstance(response := self.response, Finite | Sampled):
             return None
-        return Wide(jax.lax.map(lambda x: response.rule_for(_at(model, x), panels=_PANELS), X))
+        place = lambda x: response.at(x).place(Integrand(model, (x,)), _PANELS, None)
+        placed = jax.lax.map(place, X)
+        figures = placed.figures
+        # Every covariate counts the same, and must have some mass.
+        total = pooled(figures, jnp.zeros(count(X)))
+        farthest = figures.log_mass[jnp.argmax(jnp.abs(figures.log_mass))]
+        return Wide(Placement(placed.layout, total._replace(log_mass=farthest), placed.length))
+
+    def length(self, located: Located) -> int:
+        if located is None:
+            return self.num_points() or 0
+        found = located.value
+        each = found.num_points() if isinstance(found, Finite) else found.length
+        return each * count(release(self.covariates))
 
     def measure(self, model: Model, located: Located) -> Measure:
         return self.measure_at(model, self._points(model), located)
@@ -113,27 +171,42 @@ class Conditional(Source):
         """
         response, groups = self.response, count(X)
         if isinstance(response, Sampled):
-            each = response.num_samples
-            if groups * each > MOST_DRAWS:
-                raise ValueError(
-                    f"{each} draws for each of {groups} covariates are too many. Lower num_samples."
-                )
+            return _drawn(response, model, X, same_keys)
+        placed = response if located is None else located.value
+        if isinstance(placed, Finite):
+            values, figures = placed.points(), None
+            limit = rows_per_tile(model.size * count(values))
+            found = map_tiles(jax.vmap(lambda x: summed(Integrand(model, (x,)), values)), X, limit)
+            log_mass = fixed(found.log_mass[jnp.argmax(jnp.abs(found.log_mass))])
+        else:
 
-            def draw(i: Array) -> Points:
-                x = take(X, i // each)
-                return x, response.draw(model, i % each if same_keys else i, x)
+            def weigh(row: tuple[Points, Any]) -> Weighed:
+                return response.at(row[0]).weigh(Integrand(model, (row[0],)), row[1])
 
-            return sampled_measure(model, draw, groups * each)._replace(groups=groups)
-
-        Y, weights, log_masses, rule = _responses(model, X, response, located)
-        each = weights.shape[1]
+            found = jax.lax.map(jax.checkpoint(weigh, prevent_cse=False), (X, placed.layout))
+            figures, log_mass = placed.figures, placed.figures.log_mass
+        each = found.weights.shape[1]
 
         def tile(i: Array) -> tuple[Points, Array]:
             at = i // each, i % each
-            return (take(X, at[0]), take(Y, at)), weights[at] / groups
+            return (take(X, at[0]), take(found.nodes, at)), found.weights[at] / groups
 
-        log_mass = log_masses[jnp.argmax(jnp.abs(log_masses))]
-        return Measure(groups * each, tile, "exact", groups, log_mass, rule)
+        support = response.at(take(X, 0))
+        return Measure(groups * each, tile, "exact", groups, log_mass, figures, support)
+
+
+def _drawn(response: Sampled, model: Model, X: Points, same_keys: bool) -> Measure:
+    groups, each = count(X), response.num_samples
+    if groups * each > MOST_DRAWS:
+        raise ValueError(
+            f"{each} draws for each of {groups} covariates are too many. Lower num_samples."
+        )
+
+    def draw(i: Array) -> Points:
+        x = take(X, i // each)
+        return x, response.draw(model, i % each if same_keys else i, x)
+
+    return sampled_measure(model, draw, groups * each)._replace(groups=groups)
 
 
 @float64_operation
@@ -141,37 +214,22 @@ def _locate(source: Conditional, model: Model) -> Located:
     return source.locate_at(model, source._points(model))
 
 
-def _responses(
-    model: Model, X: Points, response: Adaptive | Finite, located: Located
-) -> tuple[Points, Array, Array, Rule | None]:
-    """For each covariate its nodes in y, their weights and the log of the mass; and the figures."""
-    if isinstance(response, Finite):
-        values = plain(response.example())
-
-        def summed(x: Points) -> tuple[Points, Array, Any]:
-            measure = exact_measure(_at(model, x), values)
-            return *measure.tile(jnp.arange(measure.length)), measure.log_mass
-
-        limit = rows_per_tile(model.size * count(values))
-        return *map_tiles(jax.vmap(summed), X, limit), None
-
-    assert located is not None
-    rules = located.value
-    weigh = jax.checkpoint(
-        lambda row: response.weigh(_at(model, row[0]), *row[1:]), prevent_cse=False
-    )
-    nodes, weights = jax.lax.map(weigh, (X, rules.nodes, rules.log_weights))
-    return nodes, weights, rules.log_mass, _pooled(rules)
+def _log_probs(source: Conditional, model: Model, counts: Array) -> Array:
+    """The log-probability of each count, with a row for each covariate."""
+    row = jax.vmap(lambda x: Integrand(model, (x,)).log_probs(counts))
+    return map_tiles(row, source._points(model), rows_per_tile(model.size * len(counts)))
 
 
-def _pooled(rules: Rule) -> Rule:
-    """The figures of all rules together: each counts by its share of a component's moment."""
-    moments = jnp.pad(rules.scales, [(0, 0), (1, 0)], constant_values=1) ** 2
-    shares = jnp.nan_to_num(moments / moments.sum(0, keepdims=True))
-    return rules._replace(
-        log_mass=rules.log_mass.min(),
-        scales=jnp.sqrt(moments.mean(0)[1:]),
-        errors=(shares * rules.errors).sum(0),
-        truncation=(shares * rules.truncation).sum(0),
-        undefined=rules.undefined.mean(),
-    )
+@float64_operation
+def _list_length(source: Conditional, model: Model) -> Array:
+    """The shortest list after whose end the next count is negligible at every covariate, or 0."""
+    lengths = jnp.array(_LIST_LENGTHS)
+    is_enough = _log_probs(source, model, lengths).max(axis=0) < jnp.log(_MOST_LEFT_OUT / 10)
+    return jnp.where(is_enough.any(), lengths[is_enough.argmax()], 0)
+
+
+@float64_operation
+def _is_complete(source: Conditional, model: Model, length: int) -> Array:
+    """Whether the first counts hold a mass of 1 at every covariate, so that nothing lies beyond."""
+    log_masses = jax.nn.logsumexp(_log_probs(source, model, jnp.arange(length)), axis=1)
+    return jnp.abs(log_masses).max() < _MOST_LEFT_OUT
