@@ -17,12 +17,16 @@ nav:
   - index.md
   - catalogue.md
   - fisher.md
+  - estimates.md
   - likelihood.md
   - models.md
   - networks.md
   - learning.md
+  - tests.md
   - scale.md
+  - data.md
   - precision.md
+  - saving.md
   - stack.md
   - performance.md
   - accuracy.md

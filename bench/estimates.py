@@ -45,4 +45,6 @@ def statsmodels(n, p):
 
 def main():
     case = "Poisson regression, 100,000 x 20: estimates, and plain and robust standard errors"
-    return [race(case, {"kmjax": kmjax, "statsmodels": statsmodels}, tolerance=1e-5, n=100_000, p=20)]
+    return [
+        race(case, {"kmjax": kmjax, "statsmodels": statsmodels}, tolerance=1e-5, n=100_000, p=20)
+    ]

@@ -12,7 +12,7 @@ from jax.scipy import stats
 from jax.scipy.special import gammaln
 from scipy import special
 from scipy.linalg import block_diag
-from scipy.stats import nbinom
+from scipy.stats import nbinom, norm
 
 import kmjax as km
 
@@ -55,6 +55,14 @@ def weibull_information(k, s):
 def von_mises_information(_, kappa):
     ratio = special.i1(kappa) / special.i0(kappa)
     return np.diag([kappa * ratio, 1 - ratio / kappa - ratio**2])
+
+
+def tobit_information(m, s):
+    z = m / s
+    f, F = norm.pdf(z), norm.cdf(z)
+    odds = f * f / norm.sf(z)
+    cross = z * z * f + f - z * odds
+    return np.array([[F - z * f + odds, cross], [cross, 2 * F - z * cross]]) / s**2
 
 
 def negative_binomial_information(r, p):
@@ -209,6 +217,34 @@ FAMILIES = [
         [(0.9,)],
     ),
     Family(
+        "Tobit(mean, sd), censored at 0",
+        lambda x, m, s: jnp.where(x > 0, stats.norm.logpdf(x, m, s), stats.norm.logcdf(-m / s)),
+        POSITIVE + km.Finite([0]),
+        tobit_information,
+        [(-2, 4), (-5, 1)],
+    ),
+    Family(
+        "Exponential(rate), censored at 2",
+        lambda x, r: jnp.where(x < 2, jnp.log(r), 0) - r * x,
+        km.Continuous(0, 2) + km.Finite([2]),
+        lambda r: -np.expm1(-2 * r) / r**2,
+        [(0.5,)],
+    ),
+    Family(
+        "Hurdle exponential(share of zeros, rate)",
+        lambda x, p, r: jnp.where(x > 0, jnp.log((1 - p) * r) - r * x, jnp.log(p)),
+        POSITIVE + km.Finite([0]),
+        lambda p, r: np.diag([1 / (p - p * p), (1 - p) / r**2]),
+        [(0.3, 2)],
+    ),
+    Family(
+        "Competing risks(rate, rate)",
+        lambda x, *r: jnp.log(jnp.array(r)[x[1]]) - sum(r) * x[0],
+        (POSITIVE, km.Finite([0, 1])),
+        lambda *r: np.diag(1 / (sum(r) * np.array(r))),
+        [(0.5, 3)],
+    ),
+    Family(
         "Normal in 2-D(mean, mean, correlation)",
         correlated,
         km.Continuous([-np.inf] * 2),
@@ -220,7 +256,7 @@ FAMILIES = [
         lambda x, *a: stats.dirichlet.logpdf(x, jnp.array(a)),
         km.Continuous([0, 0], 1),
         lambda *a: np.diag(trigamma(a)) - trigamma(sum(a)),
-        [(2, 3, 4)],
+        [(2, 3, 4), (1, 1, 1)],
     ),
     Family(
         "Student t(3) in 3-D(loc, loc, loc)",
@@ -249,15 +285,14 @@ def errors(family: Family) -> list[str]:
 
 
 def print_table() -> None:
-    print("| Family | theta | float64 | float32 |\n|---|---|---|---|")
+    """The information is computed in float64 in any case, and x64 only keeps it from rounding."""
+    print("| Family | theta | Error |\n|---|---|---|")
     for family in FAMILIES:
-        columns = []
-        for wide in (True, False):
-            with jax.enable_x64(wide):
-                columns.append(errors(family))
-        for theta, *cells in zip(family.thetas, *columns, strict=True):
+        with jax.enable_x64(True):
+            cells = errors(family)
+        for theta, cell in zip(family.thetas, cells, strict=True):
             shown = ", ".join(f"{value:g}" for value in theta)
-            print(f"| {family.name} | {shown} | {' | '.join(cells)} |", flush=True)
+            print(f"| {family.name} | {shown} | {cell} |", flush=True)
 
 
 def print_times() -> None:

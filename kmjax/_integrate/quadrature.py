@@ -139,10 +139,12 @@ def interval_rule(
         start_tail=jnp.where(start == first, ends.tail[:, None], 0),
         stop_tail=jnp.where((stop == last) & is_cut[:, None], TAIL_SPAN, 0).astype(dtype),
     )
+    # A hint cuts only one stretch, and leaves an empty panel in each of the others.
+    kept = jnp.argsort((start == stop).ravel())[: start.size - 3 * len(hints)]
     rule = refine(
         lambda x: (log_f(x[0]), probe(x[0])),
         Geometric(order=16, lookouts=True),
-        jax.tree.map(lambda field: field.reshape(-1, 1), layout),
+        jax.tree.map(lambda field: field.reshape(-1, 1)[kept], layout),
         _hides_peak,
         size=panels,
         target=_TARGET,

@@ -47,20 +47,32 @@ def _is_censored(distribution: Distribution) -> bool:
     return type(distribution).__name__ in ("LeftCensoredDistribution", "RightCensoredDistribution")
 
 
+def _off_zero(distribution: Distribution) -> Distribution:
+    """The distribution with any logit of exactly 0 moved aside by a negligible amount.
+
+    NumPyro's formulas for logits have two kinks there that cancel, and their derivative is wrong.
+    """
+    distribution, fields = copy.copy(distribution), vars(distribution)
+    if "base_dist" in fields:
+        distribution.base_dist = _off_zero(distribution.base_dist)
+    if "logits" in fields and type(distribution).__name__.endswith("Logits"):
+        distribution.logits = fields["logits"] + jnp.where(fields["logits"] == 0, 1e-30, 0)
+    return distribution
+
+
 def _log_prob(
     build: Build, support: Any, is_regression: bool, theta: PyTree, point: Points
 ) -> Array:
     from numpyro.distributions import constraints
 
     *covariate, y = point if is_regression else (point,)
-    distribution = build(theta, *covariate)
+    distribution = _off_zero(build(theta, *covariate))
     if jnp.size(y) != math.prod(distribution.shape()):
         raise ValueError(
             f"A point has shape {jnp.shape(y)}, but a draw has shape {distribution.shape()}."
         )
     y = jnp.reshape(y, distribution.shape())
     if support is not None and _is_censored(distribution):
-        distribution = copy.copy(distribution)
         distribution.censored = is_atom(as_support(support) or as_support(support(*covariate)), y)
     constraint = distribution.support
     while isinstance(constraint, constraints.independent):
@@ -69,7 +81,7 @@ def _log_prob(
         total = y.sum(axis=-1, keepdims=True)
         y, inside = y / total, (y >= 0) & (jnp.abs(total - 1) < _SIMPLEX_SLACK)
     elif constraint.event_dim:
-        inside = True  # The checks on a matrix would reject rounded points.
+        inside = jnp.array(True)  # The checks on a matrix would reject rounded points.
     else:
         inside = constraint(y) | (_is_hurdle(distribution) & (y == 0))
     return jnp.where(jnp.all(inside), distribution.log_prob(y).sum(), -jnp.inf)

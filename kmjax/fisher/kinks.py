@@ -54,7 +54,9 @@ class Kink(eqx.Module):
         """`tree`, whose further derivatives raise, or are NaN where `moves` cannot be read."""
         arrays, rest = eqx.partition(tree, lambda x: is_traced(x) and eqx.is_inexact_array(x))
         leaves, structure = jax.tree.flatten(arrays)
-        return eqx.combine(structure.unflatten(_refusing(self.orders, self.moves, leaves)), rest)
+        return eqx.combine(
+            jax.tree.unflatten(structure, _refusing(self.orders, self.moves, leaves)), rest
+        )
 
 
 def find_kink(problem: Problem, rows: Rows) -> Kink | None:

@@ -116,7 +116,7 @@ class Whitened(Features):
         )
         F, log_probs, finite, parts = map_tiles(tile, (X, centres), rows_per_tile(model.size))
         factor = _admit(problem, X, log_probs, finite)
-        if known:
+        if known and parts is not None:
             known.require_visible(parts)
         return F * factor[:, None]
 

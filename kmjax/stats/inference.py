@@ -1,4 +1,4 @@
-"""What a Fisher kernel says about theta on a sample: standard errors, and each point's influence."""
+"""What a Fisher kernel says about theta on a sample: standard errors and influence."""
 
 import dataclasses
 from typing import Any
@@ -50,7 +50,8 @@ def on_sample(k: Kernel, X: Any, who: str, exact: bool = True) -> tuple[ReadyFis
 
 
 def _are_same(first: Batch, second: Batch) -> bool:
-    if is_traced((first, second)) or jax.tree.structure(first) != jax.tree.structure(second):
+    layouts = {jax.tree.structure(batch) for batch in (first, second)}
+    if is_traced((first, second)) or len(layouts) > 1:
         return False
     return all(map(np.array_equal, jax.tree.leaves(first), jax.tree.leaves(second)))
 

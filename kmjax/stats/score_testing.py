@@ -53,7 +53,7 @@ def score_test(k: Kernel, X: Any, df: int | None = None, *, tested: Any = None) 
     if df is not None and tested is not None:
         raise ValueError("Give tested or df, not both: df follows from tested.")
     theta = problem_of(fisher_in(k, "score_test")).model.parameters
-    chosen = None if tested is None else _as_flags(theta, tested)
+    chosen = None if tested is None else jnp.asarray(_as_flags(theta, tested))
     return _score_test(
         *on_sample(k, X, "score_test"), None if df is None else jnp.asarray(df), chosen
     )

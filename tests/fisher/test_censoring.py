@@ -110,7 +110,8 @@ def survival(beta, point):
 
 
 def until_own_limit(x):
-    return km.Finite((x[2:], [0])) + (km.Continuous(0, x[2]), km.Finite([1]))
+    observed = km.Continuous(0, x[2]), km.Finite([1])
+    return km.Finite((x[2:], [0])) + observed
 
 
 @slow

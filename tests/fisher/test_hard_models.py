@@ -29,7 +29,7 @@ def test_a_spike_is_found_wherever_it_lies_in_the_bulk():
     kernel = lambda *spike: km.Fisher(jax.tree_util.Partial(spiked, *spike), 0.0, km.Continuous())
     assert_allclose(kernel(3.7, 0.01)(20, 20), 5.72, atol=0.005)
     for place in np.random.default_rng(0).uniform(-30, 30, 40):
-        for width in 1e-3, 2e-2:
+        for width in 1e-3, 2e-2, 1e-1:
             assert km.diagnose(kernel(place, width)).mass == pytest.approx(1, abs=1e-6)
 
 

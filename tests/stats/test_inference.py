@@ -44,10 +44,18 @@ def frame(name):
     ("name", "log_density", "response", "family"),
     [
         ("spector", logit, BINARY, sm.families.Binomial()),
-        pytest.param("spector", probit, BINARY, sm.families.Binomial(sm.families.links.Probit()), marks=slow),
+        pytest.param(
+            "spector", probit, BINARY, sm.families.Binomial(sm.families.links.Probit()), marks=slow
+        ),
         pytest.param("cpunish", poisson, km.Counts(), sm.families.Poisson(), marks=slow),
         pytest.param("randhie", poisson, km.Counts(), sm.families.Poisson(), marks=slow),
-        pytest.param("cpunish", negative_binomial, km.Counts(), sm.families.NegativeBinomial(alpha=0.5), marks=slow),
+        pytest.param(
+            "cpunish",
+            negative_binomial,
+            km.Counts(),
+            sm.families.NegativeBinomial(alpha=0.5),
+            marks=slow,
+        ),
     ],
 )
 def test_generalised_linear_models(name, log_density, response, family):
@@ -75,7 +83,9 @@ def expected_errors(loglikeobs, params, outcomes):
     """From the mean of the outer product of statsmodels' own scores over these outcomes."""
     total = 0
     for y in outcomes:
-        scores = sm.tools.numdiff.approx_fprime(params, functools.partial(loglikeobs, y), centered=True)
+        scores = sm.tools.numdiff.approx_fprime(
+            params, functools.partial(loglikeobs, y), centered=True
+        )
         total += scores.T * np.exp(loglikeobs(y, params)) @ scores
     return np.sqrt(np.diag(np.linalg.inv(total)))
 
@@ -88,10 +98,14 @@ def test_a_zero_inflated_poisson_model():
 
     def log_density(theta, point):
         at_zero = jnp.where(point[1] == 0, theta["gate"], -jnp.inf)
-        return jnp.logaddexp(at_zero, poisson(theta["slopes"], point)) - jax.nn.softplus(theta["gate"])
+        return jnp.logaddexp(at_zero, poisson(theta["slopes"], point)) - jax.nn.softplus(
+            theta["gate"]
+        )
 
     theta = km.mle(log_density, {"gate": 0, "slopes": np.zeros(3)}, (X, y)).params
-    errors = km.standard_errors(km.Fisher(log_density, theta, km.Conditional(X, km.Counts())), (X, y))
+    errors = km.standard_errors(
+        km.Fisher(log_density, theta, km.Conditional(X, km.Counts())), (X, y)
+    )
     logs = lambda y, params: sm.ZeroInflatedPoisson(np.full(400, y), X).loglikeobs(params)
     assert_allclose(np.hstack(jax.tree.leaves(theta)), theirs.params, rtol=1e-4)
     expected = expected_errors(logs, theirs.params.to_numpy(), range(50))
@@ -109,11 +123,15 @@ def test_an_ordinal_model():
 
     def log_density(theta, point):
         cuts = jnp.cumsum(jnp.append(theta[3], jnp.exp(theta[4:])))
-        below = jnp.concatenate([jnp.zeros(1), jax.nn.sigmoid(cuts - point[0] @ theta[:3]), jnp.ones(1)])
+        below = jnp.concatenate(
+            [jnp.zeros(1), jax.nn.sigmoid(cuts - point[0] @ theta[:3]), jnp.ones(1)]
+        )
         return jnp.log(jnp.diff(below))[point[1]]
 
     theta = km.mle(log_density, np.zeros(9), (X, y)).params
-    errors = km.standard_errors(km.Fisher(log_density, theta, km.Conditional(X, km.Finite(range(7)))), (X, y))
+    errors = km.standard_errors(
+        km.Fisher(log_density, theta, km.Conditional(X, km.Finite(range(7)))), (X, y)
+    )
     logs = lambda y, params: np.log(model.predict(params)[:, y])
     assert_allclose(theta, theirs.params, rtol=1e-4, atol=1e-6)
     assert_allclose(errors, expected_errors(logs, theirs.params.to_numpy(), range(7)), rtol=1e-4)
@@ -140,7 +158,11 @@ def test_theta_shaped_results():
     total, V = X.T @ (y - p), np.linalg.inv(X.T * p * (1 - p) @ X)
     one = km.score_test(k, (X, y), tested={"a": False, "b": np.array([False, True])})
     assert_allclose(one[:2], [(V @ total)[3] ** 2 / V[3, 3], 1], rtol=1e-5)
-    for tested, message in (["c"], "keys of theta"), ({"a": False, "b": False}, "no entry"), ({"a": True}, "does not fit"):
+    for tested, message in (
+        (["c"], "keys of theta"),
+        ({"a": False, "b": False}, "no entry"),
+        ({"a": True}, "does not fit"),
+    ):
         with pytest.raises(ValueError, match=message):
             km.score_test(k, (X, y), tested=tested)
 
@@ -212,7 +234,9 @@ def test_the_level_where_draws_stand_in_for_the_normaliser(conditional):
     def pvalue(rng, key):
         y = rng.normal(size=200 if conditional else 20_000)
         if not conditional:
-            return km.score_test(km.Fisher(energy, [0, 1], km.Sampled(draw_normal, key), normalized=False), y).pvalue
+            return km.score_test(
+                km.Fisher(energy, [0, 1], km.Sampled(draw_normal, key), normalized=False), y
+            ).pvalue
         source = km.Conditional(np.ones(200), km.Sampled(draw_normal, key, 100))
         k = km.Fisher(conditional_energy, [0, 1], source, normalized=False)
         return km.score_test(k, (np.ones(200), y)).pvalue

@@ -293,8 +293,11 @@ class Product(_Composite):
     def __repr__(self) -> str:
         return show(self.parts)
 
+    def _flat(self) -> tuple[list[Support], Any]:
+        return jax.tree.flatten(self.parts, is_leaf=_is_support)
+
     def cells(self) -> list[_Cell]:
-        supports, outer = jax.tree.flatten(self.parts, is_leaf=_is_support)
+        supports, outer = self._flat()
         found = []
         for choice in itertools.product(*map(_cells, supports)):
             tree = outer.unflatten(jax.tree.unflatten(c.shape, c.parts) for c in choice)
@@ -308,7 +311,7 @@ class Product(_Composite):
         )
 
     def accept(self, X: Batch) -> Batch:
-        supports, outer = jax.tree.flatten(self.parts, is_leaf=_is_support)
+        supports, outer = self._flat()
         try:
             parts = outer.flatten_up_to(X)
         except ValueError as error:

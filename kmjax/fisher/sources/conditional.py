@@ -172,7 +172,7 @@ class Conditional(Source):
         response, groups = self.response, count(X)
         if isinstance(response, Sampled):
             return _drawn(response, model, X, same_keys)
-        placed = response if located is None else located.value
+        placed: Any = response if located is None else located.value
         if isinstance(placed, Finite):
             values, figures = placed.points(), None
             limit = rows_per_tile(model.size * count(values))

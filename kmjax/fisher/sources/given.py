@@ -50,8 +50,8 @@ class Known(Given):
     A matrix is in `ravel_pytree` order.
     """
 
-    value: Held = reference()
     in_float64: bool = eqx.field(static=True)
+    value: Held = reference()
 
     def __init__(self, value: Any):
         def leaf(x: Any) -> Any:

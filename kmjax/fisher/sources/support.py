@@ -1,4 +1,4 @@
-"""Supports: the sets of points over which an information is an exact sum or an adaptive integral."""
+"""Supports: the sets over which an information is an exact sum or an adaptive integral."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
