@@ -9,22 +9,24 @@ import copy
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 import kmjax as km
 from kmjax._runtime.operations import operation
-from kmjax._runtime.precision import floats, unrounded
-from kmjax._runtime.tiling import take
-from kmjax.data.batches import as_batch
+from kmjax._runtime.precision import unrounded
+from kmjax._runtime.tiling import count, take
+from kmjax.data.batches import Batch, as_batch, as_batches, match
+from kmjax.data.labels import require_unlabelled
+from kmjax.data.reading import column_names, to_array
 from kmjax.extras import needs
 from kmjax.kernel import as_kernel, traits_of
-from kmjax.learn.free import split, to_free
-from kmjax.params.domains import leaves, require_domains
+from kmjax.params.domains import Domain, Leaf, leaves, require_domains
 
 with needs("sklearn"):
     from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -32,6 +34,12 @@ with needs("sklearn"):
     from sklearn.utils.validation import check_is_fitted, validate_data
 
 __all__ = ["KernelFeatures", "SklearnKernel"]
+
+# Without bounds of its own, a positive value stays within this factor of 1, as in scikit-learn's
+# kernels.
+_REACH = 1e5
+# A value that is out of bounds by this share has only been rounded across them.
+_ROUNDING = 2e-7
 
 
 def _in_float64(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,11 +51,31 @@ def _in_float64(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _within(value: np.ndarray, domain: Domain) -> np.ndarray:
+    """`value` in float64, and back on its bound if rounding has taken it across."""
+    value = np.asarray(value, float)
+    clipped = np.clip(value, domain.lower, domain.upper)
+    return np.where(np.isclose(value, clipped, _ROUNDING, 0), clipped, value)
+
+
 def _on_host(kernel: Any) -> Any:
-    """`kernel` with NumPy leaves, which keep their digits in a process that has x64 off."""
-    return jax.tree.map(
-        lambda x: np.asarray(unrounded(x)) if eqx.is_inexact_array(x) else x, kernel
-    )
+    """`kernel` with NumPy leaves that hold every digit that it was given.
+
+    They keep those in a copy, and in a process that has x64 off.
+    """
+
+    def host(leaf: Leaf) -> Any:
+        if not eqx.is_inexact_array(leaf.value):
+            return leaf.value
+        value = np.asarray(unrounded(leaf.value))
+        return _within(value, leaf.domain) if leaf.domain.bounded else value
+
+    return jax.tree.unflatten(jax.tree.structure(kernel), map(host, leaves(kernel)))
+
+
+def _with_leaves(kernel: Any, changes: dict[int, Any]) -> Any:
+    values, structure = jax.tree.flatten(kernel)
+    return jax.tree.unflatten(structure, [changes.get(i, x) for i, x in enumerate(values)])
 
 
 def _names(kernel: Any) -> dict[str, int]:
@@ -78,9 +106,11 @@ class _HoldsKernel:
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The constructor's arguments and, if `deep`, the kernel's hyperparameters by name."""
         params = super().get_params(deep=False)  # type: ignore[misc]
-        values = jax.tree.leaves(self.kernel)
         if deep and isinstance(self.kernel, km.Kernel):
-            params |= {name: np.asarray(values[i])[()] for name, i in _names(self.kernel).items()}
+            values = jax.tree.leaves(_on_host(self.kernel))
+            params |= {
+                name: np.asarray(values[i]).tolist() for name, i in _names(self.kernel).items()
+            }
         return params
 
     @_in_float64
@@ -88,14 +118,15 @@ class _HoldsKernel:
         """Set what `get_params` names."""
         for name in self.get_params(deep=False).keys() & params.keys():
             setattr(self, name, params.pop(name))
-        values, structure = jax.tree.flatten(self.kernel)
-        names = _names(self.kernel)
+        names, present, changes = _names(self.kernel), self.get_params(), {}
         for name, value in params.items():
             if name not in names:
-                raise ValueError(f"Invalid parameter {name!r}. Choose from {[*self.get_params()]}.")
-            values[names[name]] = np.asarray(value, float)
-        if any(not np.array_equal(value, self.get_params()[n]) for n, value in params.items()):
-            _check_domains(kernel := jax.tree.unflatten(structure, values))
+                raise ValueError(f"Invalid parameter {name!r}. Choose from {[*present]}.")
+            require_unlabelled(value)
+            if not np.array_equal(value, present[name]):
+                changes[names[name]] = np.asarray(value, float)
+        if changes:
+            _check_domains(kernel := _with_leaves(_on_host(self.kernel), changes))
             self.kernel = kernel
         return self
 
@@ -103,38 +134,147 @@ class _HoldsKernel:
         return vars(self) | {"kernel": _on_host(self.kernel)}
 
 
+class _Entry(NamedTuple):
+    """One hyperparameter as a stretch of scikit-learn's `theta`.
+
+    That holds the log of a positive value, the triangular factor of a semi-definite matrix, and
+    any other value as it is. scikit-learn's optimiser keeps the bounds, so it can leave one too.
+    """
+
+    name: str
+    position: int
+    value: np.ndarray
+    domain: Domain
+
+    @property
+    def is_log(self) -> bool:
+        lower, upper = self.domain.lower, self.domain.upper
+        return self.domain.positive or bool(np.all((lower > 0) | (lower == 0) & np.isinf(upper)))
+
+    @property
+    def theta(self) -> np.ndarray:
+        if self.domain.semidefinite:
+            return np.asarray(km.unconstrain(km.Linear(self.value))[0])
+        flat = self.value.ravel()
+        return np.log(np.where(flat == 0, 1 / _REACH, flat)) if self.is_log else flat
+
+    def bounds(self, for_restarts: bool) -> np.ndarray:
+        """Those of `theta`. A real value gets finite ones only `for_restarts`, around itself."""
+        limits = np.broadcast_arrays(self.domain.lower, self.domain.upper, self.value)[:2]
+        theta, own = self.theta, np.stack(limits, axis=-1).reshape(-1, 2)
+        reach = np.log(_REACH) * np.array([-1, 1])
+        if self.is_log:
+            with np.errstate(divide="ignore"):
+                own = np.log(own)
+            default = np.where(np.abs(theta) > reach[1] + 1e-6, theta, 0)[:, None] + reach
+        else:
+            own, centre = own[: len(theta)], np.where(np.isfinite(theta), theta, 0)[:, None]
+            default = centre + reach * (np.maximum(np.abs(centre), 1) if for_restarts else np.inf)
+        return np.where(np.isfinite(own), own, default)
+
+    def at(self, theta: np.ndarray) -> np.ndarray:
+        """The value that `theta` stands for. An entry that has not moved keeps every digit."""
+        if self.domain.semidefinite:
+            factor = self._factor(theta)
+            return factor @ factor.T
+        moved = np.exp(theta) if self.is_log else theta
+        flat = np.where(theta == self.theta, self.value.ravel(), moved)
+        return _within(flat.reshape(self.value.shape), self.domain)
+
+    def _factor(self, theta: np.ndarray) -> np.ndarray:
+        factor = np.zeros_like(self.value)
+        factor[np.tril_indices(len(factor))] = theta
+        return factor
+
+    def directions(self) -> np.ndarray:
+        """The derivative of the flat value in `theta`: its diagonal, unless it is a factor."""
+        if not self.domain.semidefinite:
+            return self.value.ravel() if self.is_log else np.ones(self.value.size)
+        factor = self._factor(theta := self.theta)
+        halves = [self._factor(unit) @ factor.T for unit in np.eye(len(theta))]
+        return np.stack([(half + half.T).ravel() for half in halves], axis=1)
+
+
 @eqx.filter_jit
-def _jacobian(kernel: km.Kernel, X: Any) -> Array:
-    vector, constrain = km.unconstrain(kernel)
-    return jax.jacfwd(lambda vector: km.gram(constrain(vector), X))(vector)
+def _jacobian(kernel: km.Kernel, X: Batch, directions: dict[int, Array]) -> Array:
+    """The derivatives of the Gram matrix along the `directions` of the leaves at some positions."""
+    values = jax.tree.leaves(kernel)
+
+    def gram(steps: dict[int, Array]) -> Array:
+        moves = {i: d * steps[i] if d.ndim == 1 else d @ steps[i] for i, d in directions.items()}
+        moved = {i: values[i] + move.reshape(values[i].shape) for i, move in moves.items()}
+        return km.gram(_with_leaves(kernel, moved), X)
+
+    slopes = jax.jacfwd(gram)({i: jnp.zeros(d.shape[-1]) for i, d in directions.items()})
+    return jnp.concatenate(jax.tree.leaves(slopes), axis=-1)
 
 
 class SklearnKernel(_HoldsKernel, kernels.Kernel):
     """The Gram matrices of `kernel`, as the `kernel` argument of a scikit-learn estimator.
 
     It serves `SVC`, `KernelRidge`, `KernelPCA`, `Nystroem` and `GaussianProcessRegressor`, whose
-    optimiser gets its gradients from JAX. `get_params()` lists the names for a grid search.
+    optimiser gets its gradients from JAX. `get_params()` lists the names for a grid search, and
+    each is an attribute too.
     """
+
+    kernel: Any = None
+    _is_trial = False
 
     def __init__(self, kernel: km.Kernel):
         self.kernel = kernel
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in _names(self.kernel):
+            # A property that has raised an AttributeError of its own raises it again here.
+            return object.__getattribute__(self, name)
+        return self.get_params()[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not hasattr(type(self), name) and name in _names(self.kernel):
+            self.set_params(**{name: value})
+        else:
+            super().__setattr__(name, value)
+
+    def _entries(self) -> list[_Entry]:
+        found = list(leaves(_on_host(as_kernel(self.kernel))))
+        return [
+            _Entry(name, i, np.asarray(found[i].value, float), found[i].domain)
+            for name, i in _names(self.kernel).items()
+        ]
+
     @_in_float64
     def __call__(self, X: Any, Y: Any = None, eval_gradient: bool = False) -> Any:
-        """The Gram matrix and, if `eval_gradient`, its (n, n, p) derivatives in `theta`."""
-        K = np.array(km.gram(self.kernel, X, Y))
-        if not eval_gradient:
-            return K
+        """The Gram matrix and, if `eval_gradient`, its (n, n, p) derivatives in `theta`.
+
+        Estimators pass their training data as `Y`, so its columns set the order for both frames.
+        """
+        kernel = _on_host(self.kernel)
         if Y is not None:
-            raise ValueError("The gradient can be evaluated only when Y is None.")
-        if not self.n_dims:
+            if eval_gradient:
+                raise ValueError("The gradient can be evaluated only when Y is None.")
+            Y, X = as_batches(Y, X)
+            return np.array(km.gram(kernel, Y) if X is None else km.gram(kernel, X, Y))
+        X = as_batch(X)
+        if not eval_gradient:
+            return np.array(km.gram(kernel, X))
+        try:
+            K = np.array(km.gram(kernel, X))
+        except ValueError:
+            if not self._is_trial:
+                raise
+            K = np.full((count(X), count(X)), np.nan)
+        if self._is_trial and not np.isfinite(K).all():
+            # The optimiser counts a matrix that it cannot factor as an evidence of -inf. If it
+            # ends on such a theta, the estimator's call without a gradient raises the error.
+            return np.full_like(K, -np.inf), np.zeros((*K.shape, self.n_dims))
+        if not (directions := {entry.position: entry.directions() for entry in self._entries()}):
             return K, np.empty((*K.shape, 0))
-        return K, np.array(_jacobian(self.kernel, as_batch(X)))
+        return K, np.array(_jacobian(kernel, X, directions))
 
     @_in_float64
     def diag(self, X: Any) -> np.ndarray:
         """The diagonal of the Gram matrix."""
-        return np.array(km.diag(self.kernel, X))
+        return np.array(km.diag(_on_host(self.kernel), X))
 
     def is_stationary(self) -> bool:
         """Whether the kernel is known to depend only on the difference of two points."""
@@ -143,33 +283,45 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
     @property
     @_in_float64
     def theta(self) -> np.ndarray:
-        """The trained hyperparameters as `km.unconstrain` gives them: logs, where positive."""
-        return np.array(km.unconstrain(self.kernel)[0])
+        """The trained hyperparameters in one vector: logs, where they are positive."""
+        return np.concatenate([np.zeros(0), *(entry.theta for entry in self._entries())])
 
     @theta.setter
     @_in_float64
     def theta(self, theta: np.ndarray) -> None:
-        self.kernel = _on_host(km.unconstrain(self.kernel)[1](floats(theta)))
+        entries = self._entries()
+        ends = np.cumsum([0, *(len(entry.theta) for entry in entries)])
+        if len(theta) != ends[-1]:
+            raise ValueError(f"theta must have {ends[-1]} entries, got {len(theta)}.")
+        parts = np.split(np.asarray(theta, float), ends[1:])
+        changes = {x.position: x.at(part) for x, part in zip(entries, parts, strict=False)}
+        self.kernel, self._is_trial = _with_leaves(_on_host(self.kernel), changes), True
 
     @property
     @_in_float64
     def bounds(self) -> np.ndarray:
-        """Those of `theta`: a positive value stays within 1e-5 to 1e5, or near its start."""
-        arrays = split(self.kernel)[0]
-        limits = [np.log(1e5) if leaf.domain.bounded else np.inf for leaf in leaves(arrays)]
-        reach = np.repeat(limits, [free.size for free in jax.tree.leaves(to_free(arrays))])
-        far = np.abs(self.theta) > reach + 1e-6
-        return np.where(far, self.theta, 0)[:, None] + np.outer(reach, [-1, 1])
+        """Those of `theta`: a mark's, or else 1e-5 to 1e5 for a positive value.
+
+        A real value has none until an optimiser has set `theta`, so the first search is free to go
+        anywhere. Restarts need finite bounds, and get them around the place where it ended.
+        """
+        bounds = (entry.bounds(self._is_trial) for entry in self._entries())
+        return np.concatenate([np.zeros((0, 2)), *bounds])
 
     @property
+    @_in_float64
     def hyperparameters(self) -> list[kernels.Hyperparameter]:
-        """`theta` as one entry, in scikit-learn's description."""
-        size = self.n_dims
-        return [kernels.Hyperparameter("theta", "numeric", np.exp(self.bounds), size)] * bool(size)
+        """The trained hyperparameters, in the order of `theta`."""
+        natural = lambda x: np.exp(x.bounds(False)) if x.is_log else x.bounds(self._is_trial)
+        return [
+            kernels.Hyperparameter(x.name, "numeric", natural(x), len(x.theta))
+            for x in self._entries()
+        ]
 
     def __sklearn_clone__(self) -> Self:
-        return copy.copy(self)
+        return type(self)(_on_host(self.kernel))
 
+    @_in_float64
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SklearnKernel) and bool(
             eqx.tree_equal(_on_host(self.kernel), _on_host(other.kernel))
@@ -194,20 +346,34 @@ class KernelFeatures(
         self.kernel = kernel
         self.rank = rank
 
+    def __sklearn_clone__(self) -> Self:
+        # The clone shares the kernel, which is immutable: a deep copy would lose its digits.
+        stand_in = copy.copy(self)
+        stand_in.kernel = None
+        clone = BaseEstimator.__sklearn_clone__(stand_in)
+        clone.kernel = self.kernel
+        return clone
+
     def _read(self, X: Any, reset: bool) -> Any:
         if isinstance(X, tuple | dict):
-            return X
-        # A frame goes on whole: kmjax reads it by column name, and ignores unused columns.
-        return validate_data(self, X, reset=reset, skip_check_array=hasattr(X, "columns"))
+            batch = as_batch(X)
+        else:
+            # A frame goes on whole: kmjax reads it by column name, and ignores unused columns.
+            is_whole = column_names(X) is not None
+            X = X if is_whole or not np.ma.is_masked(X) else to_array(X)
+            batch = as_batch(validate_data(self, X, reset=reset, skip_check_array=is_whole))
+        if reset:
+            self._example = jax.tree.map(np.asarray, take(batch, slice(1)))
+        return match(batch, self._example)
 
     @_in_float64
     def fit(self, X: Any, y: Any = None) -> Self:
         """Do the kernel's set-up work."""
-        X, kernel = self._read(X, reset=True), as_kernel(self.kernel)
+        X, kernel = self._read(X, reset=True), _on_host(as_kernel(self.kernel))
         if not traits_of(kernel).use_features:
             kernel = km.nystrom(kernel, X, self.rank)
         self.kernel_ = _on_host(km.freeze(kernel))
-        self._n_features_out = km.features(self.kernel_, take(as_batch(X), slice(1))).shape[1]
+        self._n_features_out = km.features(self.kernel_, self._example).shape[1]
         return self
 
     @_in_float64

@@ -5,6 +5,7 @@ import pickle
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.base import clone
@@ -85,6 +86,88 @@ def test_features_in_a_pipeline_on_a_frame():
     pipeline.set_params(kernelfeatures__lengthscale=0.5).fit(frame, Y)
     expected = KernelRidge(kernel="rbf", gamma=2).fit(X, Y).predict(X)
     assert_allclose(pipeline.predict(frame), expected, atol=1e-8)
+
+
+def exponential(theta, x):
+    return theta["log_rate"] - jnp.exp(theta["log_rate"]) * x[0] ** 2
+
+
+def test_a_start_on_a_bound_can_leave_it():
+    t = np.linspace(0, 5, 9)[:, None]
+    ours, theirs = SklearnKernel(km.RBF(km.Bounded(0.5, 0.5, 10))), kernels.RBF(0.5, (0.5, 10))
+    assert_allclose(ours.bounds, theirs.bounds)
+    fits = [GaussianProcessRegressor(k, alpha=1e-4).fit(t, np.sin(t[:, 0])) for k in (ours, theirs)]
+    assert_allclose([fit.log_marginal_likelihood_value_ for fit in fits], 7.46, atol=5e-3)
+    assert_allclose(fits[0].kernel_.lengthscale, fits[1].kernel_.length_scale, rtol=1e-6)
+
+
+def test_hyperparameters_keep_their_digits():
+    periodic = km.Periodic(1, 0.1)
+    for k in SklearnKernel(periodic), pickle.loads(pickle.dumps(clone(SklearnKernel(periodic)))):
+        assert k.get_params()["period"] == 0.1
+        assert_allclose(k.set_params(lengthscale=0.9)([[0.0]], [[1e6]]), 1, atol=1e-12)
+    assert clone(KernelFeatures(periodic)).get_params()["period"] == 0.1
+    for start in 0.01, jnp.float32(0.01):
+        k = SklearnKernel(km.RBF(km.Bounded(start, 0.01, 10)))
+        assert_allclose(k([[0.0]], [[0.01]]), np.exp(-0.5), rtol=1e-12)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_a_classifier_reads_columns_in_the_order_of_its_training_frame(library):
+    frame = library.DataFrame({"a": X[:, 0], "b": X[:, 1]})
+    ours = SVC(kernel=SklearnKernel(km.RBF([1, 5]))).fit(frame, Y > 0)
+    expected = SVC(gamma=0.5).fit(X / [1, 5], Y > 0).decision_function(X / [1, 5])
+    assert_allclose(ours.decision_function(frame[["b", "a"]]), expected, atol=1e-6)
+
+
+def test_features_match_numbered_columns():
+    frame = pd.DataFrame(X)
+    assert_allclose(KernelFeatures(km.Linear()).fit(frame).transform(frame[[1, 0]]), X)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_restarts_with_a_real_theta():
+    fisher = km.Fisher(exponential, {"log_rate": 0.0}, km.Identity())
+    y = 1 - 3 * X[:, 0] ** 2
+    model = GaussianProcessRegressor(SklearnKernel(fisher), alpha=1e-2, random_state=0)
+    model.set_params(n_restarts_optimizer=4).fit(X, y)
+    assert_allclose(model.kernel_.theta_log_rate, np.log(3), atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        2.0 * km.RBF([1.0, 4.0]),
+        pytest.param(km.Matern(km.Bounded(1, 1, 3)) + km.RBF(km.Fixed(2)), marks=pytest.mark.slow),
+        pytest.param(km.Linear([[2.0, 1.0], [1.0, 3.0]]), marks=pytest.mark.slow),
+        pytest.param(
+            km.Bounded(0, 0, 1) * km.Fisher(exponential, {"log_rate": -0.5}, km.Identity()),
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_theta_bounds_and_gradient_agree(kernel):
+    k = SklearnKernel(kernel)
+    theta, (K, gradient) = k.theta, k(X, eval_gradient=True)
+    assert sum(entry.n_elements for entry in k.hyperparameters) == len(theta) == len(k.bounds)
+    assert [entry.name for entry in k.hyperparameters] == [*k.get_params()][1:]
+    assert np.all((k.bounds[:, 0] <= theta) & (theta <= k.bounds[:, 1]))
+    assert np.isfinite(k.clone_with_theta(theta).bounds).all()
+    steps = [(k.clone_with_theta(theta + 1e-7 * step)(X) - K) / 1e-7 for step in np.eye(len(theta))]
+    assert_allclose(gradient, np.dstack(steps), rtol=1e-4, atol=1e-5)
+    assert clone(k) == k and clone(k).get_params() == k.get_params()
+
+
+def test_names_attributes_and_theta_move_together():
+    k = SklearnKernel(2.0 * km.RBF([1.0, 4.0]))
+    assert_allclose(np.exp(k.theta), [2, 1, 4])
+    k.theta = np.log([3.0, 5.0, 7.0])
+    assert_allclose([k.value, *k.lengthscale], [3, 5, 7])
+    k.value = 11
+    assert_allclose(np.exp(k.set_params(lengthscale=[6, 8]).theta), [11, 6, 8])
+    with pytest.raises(ValueError, match="3 entries"):
+        k.theta = np.zeros(2)
 
 
 def test_estimator_checks():

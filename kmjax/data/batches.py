@@ -1,20 +1,26 @@
 """Reading points as users hold them: arrays, lists, data frames, sequences and pytrees of them."""
 
-import decimal
-import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
+import narwhals.stable.v2 as nw
 import numpy as np
 
-from kmjax._runtime.precision import USE_X64, Wide, float_type, is_single, to_device
+from kmjax.data.fields import Table, is_field, series_field, with_digits
+from kmjax.data.labels import require_same_index
+from kmjax.data.reading import (
+    NamedArray,
+    column_names,
+    is_container,
+    is_row,
+    labelled,
+    to_array,
+    to_arrays,
+)
 
 # A pytree of fields with one row per point. A field is an array, a `Wide`, a `Table` or `Unusable`.
 Batch = Any
-_NUMERIC = numbers.Real | decimal.Decimal | np.bool | list | np.ndarray
 
 
 class Padded(NamedTuple):
@@ -24,110 +30,22 @@ class Padded(NamedTuple):
     mask: Any
 
 
-class Unusable(eqx.Module):
-    """A column that is an error to use, and harmless otherwise."""
-
-    rows: Any
-    reason: str = eqx.field(static=True)
-
-
-class Table(eqx.Module):
-    """A data frame: each point is the vector of its columns."""
-
-    columns: tuple[Any, ...]
-    names: tuple[Any, ...] = eqx.field(static=True)
-
-    def pick(self, names: Sequence[Any]) -> "Table":
-        """The table of these columns, in this order."""
-        found = dict(zip(self.names, self.columns, strict=True))
-        rows = jnp.zeros(len(jax.tree.leaves(self)[0]))
-        absent = lambda name: Unusable(rows, f"There is no column {name!r} in {list(self.names)}.")
-        return Table(tuple(found[n] if n in found else absent(n) for n in names), tuple(names))
-
-
-def is_field(x: Any) -> bool:
-    """Whether `x` stands for one array of a batch."""
-    return isinstance(x, Wide | Unusable | Table)
-
-
-def _numbers(data: Any) -> Any:
-    """`data` as a NumPy or JAX array of real numbers."""
-    if isinstance(data, jax.Array):
-        array: Any = data
-    else:
-        try:
-            array = np.asarray(data)
-        except jax.errors.TracerArrayConversionError:
-            return jnp.asarray(data)
-        except ValueError as error:
-            raise ValueError(
-                "The points differ in length. For sequences, use km.pad(sequences)."
-            ) from error
-    if np.ma.is_masked(data):
-        array = np.where(data.mask, np.nan, array)
-    if array.dtype == object and all(isinstance(item, _NUMERIC) for item in array.flat):
-        nested = any(np.ndim(item) for item in array.flat)
-        array = _numbers(array.tolist()) if nested else array.astype(float)
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
-        raise TypeError(
-            f"Points must be real numbers, got {array.ravel()[:2]!r}. Encode text and dates as "
-            "numbers, sets with km.indicators, and records as a dict of arrays."
-        )
-    return array
-
-
-def _with_digits(array: Any) -> Any:
-    """`array` as a field. If the working precision would lose digits of its type, it is `Wide`."""
-    if isinstance(array, jax.Array) or not is_single() or array.dtype.itemsize <= 4:
-        return array
-    largest = max(
-        abs(float(end(array, where=np.isfinite(array), initial=0))) for end in (np.min, np.max)
-    )
-    whole = array.dtype.kind in "iu"
-    if whole and largest < 2**31:
-        return array.astype(np.int32)
-    if largest >= (2**48 if whole else float(np.finfo(np.float32).max)):
-        raise ValueError(f"Values such as {largest:.17g} do not fit float32. {USE_X64}.")
-    return Wide(to_device(array.astype(np.float64, copy=False)))
-
-
-def _column(series: Any) -> Any:
-    label = "A column" if series.name in (None, "") else f"Column {series.name!r}"
-    unusable = lambda reason: Unusable(np.zeros(len(series), float_type()), f"{label} {reason}")
-    values = np.asarray(series.to_numpy())
-    missing = np.asarray(series.isna() if hasattr(series, "isna") else series.is_null())
-    if values.dtype.kind == "f":
-        missing = missing | np.isnan(values).reshape(len(values), -1).any(axis=1)
-    if missing.any():
-        return unusable(f"has a missing value in row {missing.argmax()}. Drop or fill it.")
-    try:
-        return _with_digits(_numbers(values))
-    except TypeError:
-        return unusable(f"holds {series.dtype} values such as {values[0]!r}. Encode it as numbers.")
-    except ValueError as error:
-        return unusable(f"cannot be used. {error}")
-
-
 def _field(data: Any) -> Any:
     if is_field(data):
         return data
-    if hasattr(data, "columns"):
-        names = tuple(data.columns)
-        if len(set(names)) < len(names):
-            raise ValueError(f"The frame repeats a column name: {list(names)}. Rename one.")
-        return Table(tuple(_column(data[name]) for name in names), names)
-    if hasattr(data, "to_numpy") and hasattr(data, "name"):
-        return _column(data)
-    if np.ndim(array := _numbers(data)) == 0:
+    if (found := labelled(data)) is not None:
+        return Table.of_frame(found) if isinstance(found, nw.DataFrame) else series_field(found)
+    if np.ndim(array := to_array(data)) == 0:
         raise ValueError(
             "A batch needs one point per row along axis 0, got a single number. Use a list or "
             "an array (a tuple is read as the parts of one point), or k(s, t) for two points."
         )
-    return _with_digits(array)
+    names = column_names(data)
+    return with_digits(array) if names is None else Table.of_array(array, names)
 
 
 def _is_data(x: Any) -> bool:
-    return isinstance(x, list) or is_field(x)
+    return is_container(x) or is_field(x)
 
 
 def as_batch(X: Any) -> Batch:
@@ -141,12 +59,21 @@ def as_batch(X: Any) -> Batch:
             f"The parts of the batch hold different numbers of points: {counts}. Every array "
             "needs one row per point. For sequences, use km.pad(sequences)."
         )
+    require_same_index(X=X)
     return batch
 
 
+def _batch_of_one(part: Any) -> Any:
+    if is_row(part):
+        return part.to_frame().T.infer_objects().reset_index(drop=True)
+    if isinstance(found := labelled(part), nw.DataFrame) and len(found) == 1:
+        return Table.of_frame(found)
+    return part[None] if isinstance(part, jax.Array) else [part]
+
+
 def single(point: Any) -> Batch:
-    """One point as a batch of one."""
-    return as_batch(jax.tree.map(lambda x: _numbers(x)[None], point, is_leaf=_is_data))
+    """One point as a batch of one. A row of a frame keeps the names of its columns."""
+    return as_batch(jax.tree.map(_batch_of_one, point, is_leaf=_is_data))
 
 
 def _layout(batch: Any) -> Any:
@@ -155,7 +82,7 @@ def _layout(batch: Any) -> Any:
     def shape(x: Any) -> Any:
         if isinstance(x, Padded):
             return "padded", [leaf.shape[x.mask.ndim :] for leaf in jax.tree.leaves(x.values)][:1]
-        dims = (len(x.names),) if isinstance(x, Table) else jax.tree.leaves(x)[0].shape[1:]
+        dims = x.point_shape if isinstance(x, Table) else jax.tree.leaves(x)[0].shape[1:]
         return str(dims or (1,))
 
     return jax.tree.map(shape, batch, is_leaf=lambda x: is_field(x) or isinstance(x, Padded))
@@ -181,12 +108,14 @@ def as_batches(X: Any, Y: Any) -> tuple[Batch, Batch | None]:
     return batch, None if Y is None or Y is X else match(as_batch(Y), batch)
 
 
-def pad(sequences: Sequence[Any], length: int | None = None) -> Padded:
+def pad(sequences: Iterable[Any], length: int | None = None) -> Padded:
     """Sequences of different lengths as one batch, filled with zeros up to `length`.
 
-    Each sequence has its items along axis 0. `length` defaults to that of the longest.
+    Each sequence has its items along axis 0. `length` defaults to that of the longest. Frames
+    are matched to the first by the names of their columns.
     """
-    arrays = [np.asarray(_numbers(sequence)) for sequence in sequences]
+    sequences = list(sequences)
+    arrays = [np.asarray(array) for array in to_arrays(sequences)]
     if not arrays or any(array.ndim == 0 for array in arrays):
         raise ValueError("pad needs a non-empty list of sequences, each a list or an array.")
     filled = [array for array in arrays if len(array)] or arrays
@@ -201,4 +130,8 @@ def pad(sequences: Sequence[Any], length: int | None = None) -> Padded:
     items = np.concatenate(filled)
     values = np.zeros(mask.shape + items.shape[1:], items.dtype)
     values[mask] = items
+    if names := next(filter(None, map(column_names, sequences)), None):
+        named = values.view(NamedArray)
+        named.names = names if len(names) == values.shape[-1] else None
+        return Padded(named, mask)
     return Padded(values, mask)

@@ -1,59 +1,36 @@
 """Calling a user's function on points, in types that keep its meaning."""
 
+import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeGuard, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from kmjax._runtime.island import on_island
 from kmjax._runtime.precision import float_type, in_float32, in_working_precision
 from kmjax.data.batches import Padded
+from kmjax.data.meaning import is_same_work, may_wrap, negates_bits
 from kmjax.data.points import Points
 
 T = TypeVar("T")
-Types = dict[np.dtype, np.dtype]  # the type in which to pass each type of integer or boolean
-
-# What JAX raises while it traces a function on a type that the function cannot take.
-_REFUSALS = TypeError, IndexError, ValueError
-# On integers these wrap or truncate, and on booleans they saturate. `or` is the sum of booleans.
-_ARITHMETIC = {
-    *("add", "sub", "neg", "mul", "integer_pow", "square", "pow", "dot_general", "or"),
-    *("reduce_sum", "reduce_prod", "cumsum", "cumprod", "scatter", "scatter-add"),
-}
-_CASTS = {"convert_element_type", "jit"}
+Types = dict[int, np.dtype]  # the type in which to pass each leaf of integers or booleans
 
 
 class _Trace(NamedTuple):
-    """A call that has been traced. Its inputs are among the constants of `program`."""
+    """A call that has been traced, with the leaves of its points in these `types` as inputs."""
 
     program: Any
     structure: Any
-
-    @classmethod
-    def of(cls, call: Callable[[], Any]) -> "_Trace":
-        program, shapes = jax.make_jaxpr(call, return_shape=True)()
-        return cls(program, jax.tree.structure(shapes))
+    inputs: list[Array]
+    types: Types
 
     def run(self) -> Any:
-        results = jax.core.eval_jaxpr(self.program.jaxpr, self.program.consts)
+        results = jax.core.eval_jaxpr(self.program.jaxpr, self.program.consts, *self.inputs)
         return jax.tree.unflatten(self.structure, results)
-
-    def steps(self) -> list[tuple[str, list[float]]]:
-        """What the program does, whatever the types: each step, and the numbers written in it."""
-        return [
-            (step.primitive.name, [float(x.val) for x in step.invars if _is_number(x)])
-            for step in equations(self.program.jaxpr)
-            if step.primitive.name not in _CASTS
-        ]
-
-    def computes_in(self, dtype: np.dtype) -> bool:
-        """Whether some result of this integer or boolean type may wrap, saturate or truncate."""
-        steps = equations(self.program.jaxpr)
-        return any(_is_unsafe(step) and step.outvars[0].aval.dtype == dtype for step in steps)  # type: ignore[attr-defined]
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -64,73 +41,108 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations(inner)
 
 
-def _is_number(atom: Any) -> TypeGuard[Literal]:
-    return isinstance(atom, Literal) and np.ndim(atom.val) == 0 and np.isrealobj(atom.val)
+class _Call:
+    """`fn(*given, *points)`, whose integers and booleans can be passed in other types.
 
+    `parts` holds the positions of those leaves, grouped so that all points keep one type in a part.
+    """
 
-def _is_unsafe(step: Any) -> bool:
-    name = step.primitive.name
-    if name == "convert_element_type":
-        return jnp.issubdtype(step.invars[0].aval.dtype, jnp.floating)
-    if name == "add" and step.outvars[0].aval.dtype.itemsize >= 4:
-        # Every index has the length of its axis added to it, in case it is negative.
-        return not any(_is_number(x) and abs(x.val) < 2**24 for x in step.invars)
-    return name in _ARITHMETIC
+    def __init__(self, fn: Callable[..., Any], given: tuple[Any, ...], points: Points):
+        self.fn, self.given = fn, given
+        is_padded = lambda x: isinstance(x, Padded)
+        with_flags = lambda x: Padded(x.values, x.mask.astype(bool)) if is_padded(x) else x
+        points = jax.tree.map(with_flags, points, is_leaf=is_padded)
+        no_mask = lambda x: Padded(x.values, np.zeros(())) if is_padded(x) else x
+        values = jax.tree.leaves_with_path(jax.tree.map(no_mask, points, is_leaf=is_padded))
+        self.leaves, self.structure = jax.tree.flatten(points)
+        parts: dict[Any, list[int]] = {}
+        for i, (path, leaf) in enumerate(values):
+            if not jnp.issubdtype(leaf.dtype, jnp.floating):
+                parts.setdefault(path[1:], []).append(i)
+        self.parts = list(parts.values())
 
+    def trace(self, types: Types) -> _Trace:
+        own = lambda x: float_type() if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
+        inputs = [jnp.asarray(x).astype(types.get(i, own(x))) for i, x in enumerate(self.leaves)]
+        call = lambda *leaves: self.fn(*self.given, *jax.tree.unflatten(self.structure, leaves))
+        try:
+            program, shapes = jax.make_jaxpr(call, return_shape=True)(*inputs)
+        except TypeError as error:
+            if "string indexing" not in str(error):
+                raise
+            raise TypeError(
+                f"{error} A function gets the row of a frame as a vector, in the order of the "
+                "columns. To use names, pass {name: frame[name] for name in frame.columns}."
+            ) from error
+        return _Trace(program, jax.tree.structure(shapes), inputs, types)
 
-def _cast(points: Points, types: Types) -> Points:
-    """The points in these types, with their floats in the working precision."""
-
-    def leaf(x: Any) -> Any:
-        if isinstance(x, Padded):
-            return Padded(jax.tree.map(leaf, x.values), x.mask.astype(bool))
-        return jnp.asarray(x).astype(types.get(x.dtype, float_type()))
-
-    return jax.tree.map(leaf, points, is_leaf=lambda x: isinstance(x, Padded))
-
-
-def _whole_types(points: Points) -> list[np.dtype]:
-    values = jax.tree.map(
-        lambda x: x.values if isinstance(x, Padded) else x,
-        points,
-        is_leaf=lambda x: isinstance(x, Padded),
-    )
-    dtypes = {x.dtype for x in jax.tree.leaves(values)}
-    return sorted((t for t in dtypes if not jnp.issubdtype(t, jnp.floating)), key=str)
+    def attempt(self, types: Types) -> _Trace | None:
+        """The trace, or None if `fn` refuses these types, in whichever way it does that."""
+        try:
+            return self.trace(types)
+        except Exception:
+            return None
 
 
 def _trace(fn: Callable[..., Any], given: tuple[Any, ...], points: Points) -> _Trace:
-    """The call, with each type of integer or boolean passed in the type that suits `fn`.
+    """The call, with each part of integers or booleans passed in the type that suits `fn`."""
+    call = _Call(fn, given, points)
+    own = {i: call.leaves[i].dtype for part in call.parts for i in part}
+    if not own:
+        return call.trace(own)
+    real, integer = float_type(), jax.dtypes.canonicalize_dtype(int)
+    as_floats = call.attempt(dict.fromkeys(own, real))
+    best = call.attempt(own)
+    if as_floats and (best is None or is_same_work(best.program, as_floats.program)):
+        return as_floats
+    if best is None:
+        # Some parts need floats and others do not. If no choice works, `fn` raises its own error.
+        choices = itertools.chain(
+            (own | dict.fromkeys(part, real) for part in call.parts),
+            [{i: t if t == np.bool else real for i, t in own.items()}],
+            [{i: real if t == np.bool else integer for i, t in own.items()}],
+        )
+        found = filter(None, map(call.attempt, choices))
+        best = next(found, None) or call.trace(dict.fromkeys(own, integer))
+    for part in call.parts:
+        if best.types[part[0]] != real:
+            only = len(call.parts) == 1
+            floated = as_floats if only else call.attempt(best.types | dict.fromkeys(part, real))
+            best = _settled(call, best, floated, part)
+    return best
 
-    That is a float, which cannot wrap. It is the type as given if `fn` needs that, or does
-    something else with it that involves no arithmetic in that type. If `fn` both needs whole
-    numbers and computes with them, it gets the default integer.
+
+def _settled(call: _Call, best: _Trace, floated: _Trace | None, part: list[int]) -> _Trace:
+    """The trace with one part in its safest type that leaves the work of the function the same.
+
+    That is a float, which cannot wrap, or else the default integer. A function that does other work
+    for other types gets the part as it is, and is refused if it may then wrap.
     """
-    integer = jax.dtypes.canonicalize_dtype(int)
-    call = lambda types: _Trace.of(lambda: fn(*given, *_cast(points, types)))
-
-    def attempt(types: Types) -> _Trace | None:
-        try:
-            return call(types)
-        except _REFUSALS:
-            return None
-
-    types = {t: integer if t == np.int32 else t for t in _whole_types(points)}
-    if not types:
-        return call(types)
-    if (best := attempt(types)) is None:
-        # If every type is refused, the last call raises the function's own error.
-        integers_as_floats = {t: t for t in types if t == np.bool}
-        booleans_as_floats = {t: integer for t in types if t != np.bool}
-        mixed = (attempt(x) for x in (integers_as_floats, booleans_as_floats) if x)
-        return attempt({}) or next(filter(None, mixed), None) or call(dict.fromkeys(types, integer))
-    for dtype, passed in list(types.items()):
-        unsafe = best.computes_in(passed)
-        as_float = attempt(changed := types | {dtype: float_type()})
-        if as_float and (unsafe or as_float.steps() == best.steps()):
-            best, types = as_float, changed
-        elif unsafe and passed != np.bool and (wide := attempt(types | {dtype: integer})):
-            best, types = wide, types | {dtype: integer}
+    if floated and is_same_work(best.program, floated.program):
+        return floated
+    dtype, integer = best.types[part[0]], jax.dtypes.canonicalize_dtype(int)
+    attempt = lambda other: call.attempt(best.types | dict.fromkeys(part, np.dtype(other)))
+    wraps = may_wrap(best.program.jaxpr, part)
+    if dtype == np.bool and not floated:
+        # The function uses logic. Whole numbers do that too, and add without saturating.
+        widens = wraps and not negates_bits(best.program.jaxpr, part)
+        return (widens and attempt(integer)) or best
+    # Int32 is widened in any case, as JAX takes its logarithm or its quotient in float32.
+    if (
+        dtype != integer
+        and (wraps or dtype == np.int32)
+        and not negates_bits(best.program.jaxpr, part)
+    ):
+        wide = attempt(integer)
+        # JAX itself does other work for unsigned types, so those are compared among themselves.
+        twin = attempt(np.uint16 if dtype == np.uint8 else np.uint8) if dtype.kind == "u" else wide
+        if wide and twin and is_same_work(best.program, twin.program) and not (wraps and floated):
+            return wide
+    if wraps and (floated or dtype.itemsize < 4):
+        raise TypeError(
+            f"The function depends on the type of its points, {dtype}, and also computes in that "
+            "type, where results wrap around. Convert before any arithmetic, as in x.astype(float)."
+        )
     return best
 
 
@@ -147,7 +159,8 @@ def apply(
         return _trace(fn, given, points).run()
     try:
         trace = _trace(fn, given, points)
-        if sampler or all(name != "random_bits" for name, _ in trace.steps()):
+        steps = equations(trace.program.jaxpr)
+        if sampler or all(step.primitive.name != "random_bits" for step in steps):
             return trace.run()
     except TypeError:
         pass  # An error that is not about float64 comes again below.

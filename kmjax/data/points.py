@@ -1,28 +1,35 @@
 """The views that kernels take of a batch: as vectors, or as the points a user's function sees."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kmjax._linalg.distances import Coordinates
 from kmjax._runtime.checks import require
 from kmjax._runtime.precision import USE_X64, Wide, float_type, is_single
-from kmjax.data.batches import Batch, Padded, Table, Unusable, is_field
+from kmjax.data.batches import Batch, Padded
+from kmjax.data.fields import Table, Unusable, is_field
 
 # A batch whose fields are bare arrays, or one point of such a batch.
 Points = Any
 
 
-def _join(parts: list[Coordinates]) -> Coordinates:
-    flat = lambda x: x.reshape(len(x), math.prod(x.shape[1:]))
-    high = jnp.concatenate([flat(part.high) for part in parts], axis=1)
+def _side_by_side(arrays: Sequence[Array]) -> Array:
+    return jnp.concatenate([x.reshape(len(x), math.prod(x.shape[1:])) for x in arrays], axis=1)
+
+
+def _join(
+    parts: list[Coordinates], join: Callable[[Sequence[Array]], Array] = _side_by_side
+) -> Coordinates:
+    high = join([part.high for part in parts])
     if all(part.low is None for part in parts):
         return Coordinates(high)
-    lows = [jnp.zeros_like(high) if low is None else low for high, low in parts]
-    return Coordinates(high, jnp.concatenate([flat(low) for low in lows], axis=1))
+    return Coordinates(high, join([jnp.zeros_like(x) if low is None else low for x, low in parts]))
 
 
 def _split_wide(x: Array) -> Coordinates:
@@ -36,7 +43,7 @@ def _split(field: Any) -> Coordinates:
     if isinstance(field, Unusable):
         raise ValueError(field.reason)
     if isinstance(field, Table):
-        return _join([_split(column) for column in field.columns])
+        return _join([_split(block) for block in field.blocks], field.join)
     if isinstance(field, Wide):
         return _split_wide(field.value) if is_single() else Coordinates(field.value)
     if jnp.issubdtype(field.dtype, jnp.integer) and field.dtype.itemsize >= float_type().itemsize:
@@ -82,6 +89,15 @@ def _require_resolved(high: Array, low: Array) -> None:
     )
 
 
+def _whole_type(table: Table) -> np.dtype | None:
+    """The type of integer or boolean that holds every column of `table`, if there is one."""
+    types = [leaf.dtype for leaf in jax.tree.leaves(table)]
+    if any(jnp.issubdtype(dtype, jnp.floating) for dtype in types):
+        return None
+    common = np.result_type(*types)
+    return common if common.kind != "f" and common.itemsize <= float_type().itemsize else None
+
+
 def plain(X: Batch) -> Points:
     """The batch as a pytree of bare arrays, for a user's function. Call it once, in `embed`."""
 
@@ -89,8 +105,8 @@ def plain(X: Batch) -> Points:
         high, low = _split(field)
         if low is not None and is_single():
             _require_resolved(high, low)
-        if isinstance(field, Table) and not any(map(is_field, field.columns)):
-            return jnp.column_stack(field.columns)
+        if isinstance(field, Table) and (whole := _whole_type(field)) is not None:
+            return field.join([block.astype(whole) for block in field.blocks])
         return high if is_field(field) else field
 
     return jax.tree.map(bare, X, is_leaf=is_field)

@@ -12,8 +12,9 @@ import numpy as np
 from kmjax._runtime.holding import Held, hold_function, release
 from kmjax._runtime.precision import Wide
 from kmjax.algebra import Product, Sum
-from kmjax.data.batches import Batch, Table, Unusable, as_batch
+from kmjax.data.batches import Batch, as_batch
 from kmjax.data.calling import apply
+from kmjax.data.fields import Table, Unusable
 from kmjax.data.points import plain
 from kmjax.kernel import Kernel, as_kernel
 from kmjax.params.printing import call
@@ -104,7 +105,7 @@ class _OnPart(Mapped):
         if isinstance(X, Table):
             by_number = any(isinstance(name, int) for name in X.names)
             names = _labels(key, X.names, by_name=by_number, strict=False)
-            return X.pick(names) if isinstance(names, list) else X.pick([names]).columns[0]
+            return X.pick(names) if isinstance(names, list) else X.column(names)
         if isinstance(X, Wide) or eqx.is_array(X):
             X = jax.tree.map(lambda x: x[:, None] if x.ndim == 1 else x, X)
             columns = _labels(key, tuple(range(jax.tree.leaves(X)[0].shape[1])))

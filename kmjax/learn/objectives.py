@@ -10,9 +10,10 @@ from jax import Array
 from kmjax._runtime.checks import require
 from kmjax._runtime.precision import epsilon
 from kmjax.data.batches import Batch, as_batch
+from kmjax.data.labels import require_same_index
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans, on_plans
 from kmjax.learn.methods import Method, as_method, build_system, by_method
-from kmjax.learn.observations import as_noise, as_targets, columns, targets
+from kmjax.learn.observations import as_observations, as_targets, columns, targets
 from kmjax.learn.systems import embed_finite, tiled_gram
 from kmjax.ops.products import feature_count
 from kmjax.ops.solving import Iterative
@@ -28,9 +29,7 @@ def log_marginal_likelihood(
     A kernel with m < n features takes O(n m^2) time, and any other O(n^3). With
     `method="iterative"` or an `Iterative`, it is a stochastic estimate in memory linear in n.
     """
-    return _log_marginal_likelihood(
-        as_kernel(k), as_batch(X), as_targets(y), *as_noise(noise), as_method(method)
-    )
+    return _log_marginal_likelihood(as_kernel(k), *as_observations(X, y, noise), as_method(method))
 
 
 def leave_one_out(k: Kernel, X: Any, y: Any, noise: Any) -> Array:
@@ -38,7 +37,7 @@ def leave_one_out(k: Kernel, X: Any, y: Any, noise: Any) -> Array:
 
     It is in closed form, with the cost of the direct `log_marginal_likelihood`.
     """
-    return _leave_one_out(as_kernel(k), as_batch(X), as_targets(y), *as_noise(noise))
+    return _leave_one_out(as_kernel(k), *as_observations(X, y, noise))
 
 
 def alignment(k: Kernel, X: Any, y: Any) -> Array:
@@ -46,6 +45,7 @@ def alignment(k: Kernel, X: Any, y: Any) -> Array:
 
     `y` has shape (n,) or (n, c). Give more than two classes as one-hot columns.
     """
+    require_same_index(X=X, y=y)
     return _alignment(as_kernel(k), as_batch(X), as_targets(y))
 
 

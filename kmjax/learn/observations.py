@@ -11,8 +11,11 @@ from kmjax._runtime.checks import require
 from kmjax._runtime.precision import floats, rounded
 from kmjax._runtime.tiling import count
 from kmjax._runtime.transforms import concrete
-from kmjax.data.batches import as_batch, is_field
+from kmjax.data.batches import Batch, as_batch
+from kmjax.data.fields import is_field
+from kmjax.data.labels import require_same_index
 from kmjax.data.points import plain
+from kmjax.data.reading import to_array
 from kmjax.params.domains import unwrap
 
 
@@ -20,13 +23,9 @@ def as_targets(y: Any) -> Any:
     """`y` as one field of a batch, for `targets` to read inside an operation."""
     expected = "y must be numbers of shape (n,) or (n, c), with no missing value"
     try:
-        data = y.to_numpy() if hasattr(y, "to_numpy") else list(y) if type(y) is tuple else y
-        field = as_batch(data)
+        return y if is_field(y) else as_batch(to_array(y))
     except (TypeError, ValueError) as error:
-        raise type(error)(f"{expected}. Encode classes one-hot. Got {y!r:.80}") from error
-    if not (is_field(field) or isinstance(field, np.ndarray | jax.Array)):
-        raise TypeError(f"{expected}, got {type(y).__name__}.")
-    return field
+        raise type(error)(f"{expected}. Encode classes one-hot. {error}") from error
 
 
 def targets(field: Any, X: Any) -> Array:
@@ -51,9 +50,17 @@ def as_noise(noise: Any) -> tuple[Array, int]:
     """The noise as a bare array and, if it is per point, how many are known to have none."""
     if noise is None:
         raise TypeError("noise is the variance of the observation noise: pass 0 for none.")
-    noise = unwrap(noise)
+    noise = to_array(unwrap(noise))
     with jax.ensure_compile_time_eval():
-        noise = rounded(noise)
-        noise = noise[:, 0] if noise.shape[1:] == (1,) else noise
-    known = concrete(noise) if noise.ndim else None
-    return noise, 0 if known is None else int(np.sum(known == 0))
+        noise = rounded(noise[:, 0] if noise.shape[1:] == (1,) else noise)
+    if (known := concrete(noise)) is None:
+        return noise, 0
+    if np.isposinf(known).any():
+        raise ValueError("noise is infinite. To ignore a point, leave its row out of X and y.")
+    return noise, int(np.sum(known == 0)) if noise.ndim else 0
+
+
+def as_observations(X: Any, y: Any, noise: Any) -> tuple[Batch, Any, Array, int]:
+    """The batch, `as_targets` and `as_noise`, checked to label their rows alike."""
+    require_same_index(X=X, y=y, noise=noise)
+    return as_batch(X), as_targets(y), *as_noise(noise)

@@ -5,9 +5,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax import Array
+from scipy.spatial.distance import cdist
 
 _MAX_ITEMS = 20_000  # the centres are found on at most this many items
 _STARTS, _STEPS = 4, 15
+# A squared distance below this share of a squared norm keeps under six digits in a matmul.
+_CANCELS = 1e-9
+# A spread below this share of the data's size is the rounding of float64.
+_ROUNDING = 1e-15
+# A cluster of this many items shows its own spread, which the others may then at most double.
+_ENOUGH = 5
 
 
 class Clusters(NamedTuple):
@@ -25,8 +32,18 @@ def generator(key: Array) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
+def _squares(X: np.ndarray, norms: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """The squared distances to the centres: by a matmul, or directly where that cancels."""
+    squares = X @ (-2 * centres.T)
+    squares += np.sum(centres**2, axis=1)
+    squares += norms[:, None]
+    close = squares.min(axis=1) < _CANCELS * norms
+    squares[close] = cdist(X[close], centres, "sqeuclidean")
+    return squares
+
+
 def _nearest(X: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    return np.argmin(np.sum(centres**2, axis=1) - 2 * X @ centres.T, axis=1)
+    return _squares(X, np.einsum("ij,ij->i", X, X), centres).argmin(axis=1)
 
 
 def _means(X: np.ndarray, labels: np.ndarray, prior: np.ndarray, weight: float) -> np.ndarray:
@@ -41,7 +58,7 @@ def _centres(rng: np.random.Generator, X: np.ndarray, number: int) -> np.ndarray
     for _ in range(number):
         odds = gaps / gaps.sum() if 0 < gaps.sum() < np.inf else None
         candidates = rng.choice(len(X), 4, p=odds)
-        trials = np.clip(norms[candidates, None] + norms - 2 * X[candidates] @ X.T, 0, gaps)
+        trials = np.minimum(_squares(X, norms, X[candidates]).T, gaps)
         best = trials.sum(axis=1).argmin()
         seeds.append(X[candidates[best]])
         gaps = trials[best]
@@ -63,8 +80,14 @@ def cluster(key: Array, items: np.ndarray, number: int) -> Clusters:
     starts = (_centres(rng, some, number) for _ in range(_STARTS))
     centres = min(starts, key=lambda c: np.sum((some - c[_nearest(some, c)]) ** 2))
     labels = _nearest(X, centres)
+    zeros = np.zeros_like(centres)
+    centres += _means(X - centres[labels], labels, zeros, 1e-9)
     squares = (X - centres[labels]) ** 2
+    rounding = (_ROUNDING * np.abs(items).max(axis=0).astype(float)) ** 2
     pooled = squares.mean(axis=0)
-    pooled = np.where(pooled > 1e-12 * X.var(axis=0), pooled, X.var(axis=0))
-    prior = np.broadcast_to(np.where(pooled > 0, pooled, 1), centres.shape)
+    pooled = np.where(pooled > rounding, pooled, X.var(axis=0))
+    prior = np.broadcast_to(np.where(pooled > rounding, pooled, 1), centres.shape)
+    own, sizes = _means(squares, labels, zeros, 1e-9), np.bincount(labels, minlength=number)
+    shown = (own > rounding) & (sizes[:, None] >= _ENOUGH)
+    prior = np.where(shown, np.minimum(prior, 3 * sizes[:, None] * own), prior)
     return Clusters(labels, centres + origin, np.sqrt(_means(squares, labels, prior, 1)))

@@ -13,6 +13,7 @@ from the origin.
 import functools
 import math
 import operator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -20,12 +21,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax._runtime.checks import require_rows
+from kmjax._runtime.checks import require, require_rows
 from kmjax._runtime.operations import operation
-from kmjax._runtime.precision import epsilon, float_type, floats
+from kmjax._runtime.precision import USE_X64, epsilon, float_type, floats, is_single, unrounded
 from kmjax._runtime.tiling import map_tiles
-from kmjax._runtime.transforms import any_mapped, safe_rsqrt, safe_sqrt
+from kmjax._runtime.transforms import any_mapped, is_traced, safe_rsqrt, safe_sqrt
 from kmjax.data.batches import Padded
+from kmjax.data.reading import to_array, to_arrays
 from kmjax.models.clustering import cluster
 from kmjax.params.domains import unwrap
 
@@ -34,6 +36,9 @@ __all__ = ["fisher_vectors", "fit", "from_sklearn", "information", "log_density"
 Theta = dict[str, Any]
 _NAMES = ("logits", "means", "log_scales")
 _LONGEST = 1024  # a longer bag is cut into pieces, whose scores add up
+# Rounding, in standard deviations: above the first, work moves to float64 where it can, and above
+# the second it is refused.
+_NOTICEABLE, _HARMFUL = 1e-4, 1e-2
 
 
 def _checked(theta: Any) -> Theta:
@@ -69,8 +74,10 @@ def log_density(theta: Theta, x: Any) -> Array:
     theta = _checked(theta)
     dim = theta["means"].shape[1]
     if isinstance(x, Padded):
-        return _total(theta, _descriptors(floats(x.values), dim), jnp.asarray(x.mask, bool))
-    if (x := floats(x)).ndim > 1:
+        return _total(
+            theta, _descriptors(floats(to_array(x.values)), dim), jnp.asarray(x.mask, bool)
+        )
+    if (x := floats(to_array(x))).ndim > 1:
         return _total(theta, _descriptors(x, dim), jnp.ones(len(x), bool))
     if x.size != dim:
         raise ValueError(f"The mixture has {dim} coordinate(s), but the point has {x.size}.")
@@ -145,19 +152,19 @@ def _aligned_zeros(size: int) -> np.ndarray:
 def _cut(bags: Any, origin: Any) -> _Pieces:
     """The bags less `origin`. On the host that comes before rounding, and padding stays small."""
     dim = len(origin)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(bags)):
+    if is_traced(bags):
         if isinstance(bags, Padded):
             values, mask = bags
         else:
             sizes = np.array([len(bag) for bag in bags])
             mask = np.arange(sizes.max()) < sizes[:, None]
-            items = jnp.concatenate(bags)
+            items = jnp.concatenate(to_arrays(bags))
             values = jnp.zeros(mask.shape + items.shape[1:]).at[mask].set(items)
         values, mask = jax.vmap(lambda bag: _descriptors(bag, dim))(values), mask.astype(bool)
         return _Pieces(Padded(values - origin, mask), jnp.arange(len(mask)), mask.sum(axis=1))
     if isinstance(bags, Padded):
-        bags = map(operator.getitem, np.asarray(bags.values), np.asarray(bags.mask, bool))
-    bags = [_descriptors(np.atleast_1d(np.asarray(bag)), dim) for bag in bags]
+        bags = map(operator.getitem, np.asarray(to_array(bags.values)), np.asarray(bags.mask, bool))
+    bags = [_descriptors(np.atleast_1d(np.asarray(bag)), dim) for bag in to_arrays(bags)]
     sizes = np.array([len(bag) for bag in bags], int)
     # A power of two, so that bags of many sizes share one compilation.
     length = min(2 ** math.ceil(math.log2(max(sizes.sum() / max(len(bags), 1), 1))), _LONGEST)
@@ -199,16 +206,35 @@ def fisher_vectors(theta: Theta, bags: Any, improved: bool = False) -> Array:
             An empty bag gives zeros.
         improved: take signed square roots, then scale each row to unit length.
     """
-    centred, means = _checked(theta), unwrap(theta["means"])
-    origin = np.zeros(centred["means"].shape[1], float_type())
-    if isinstance(means, np.ndarray):
-        origin = means.mean(axis=0).astype(float_type())
-        centred["means"] = floats(means - origin)
-    return _fisher_vectors(centred, _cut(bags, origin), bool(improved))
+    checked, dtype = _checked(theta), float_type()
+    if hasattr(bags, "shape"):
+        bags = to_array(bags)
+    if is_traced(theta):
+        origin = np.zeros(checked["means"].shape[1], dtype)
+        return _fisher_vectors(checked, _cut(bags, origin), bool(improved))
+    theta = {name: np.asarray(unrounded(value), float) for name, value in unwrap(theta).items()}
+    origin = theta["means"].mean(axis=0).astype(dtype)
+    theta["means"] = theta["means"] - origin
+    with _precision_for(theta, can_widen=not is_traced(bags)):
+        vectors = _fisher_vectors(_checked(theta), _cut(bags, origin), bool(improved))
+        return vectors.astype(dtype)
+
+
+def _precision_for(theta: Theta, can_widen: bool = True) -> AbstractContextManager[None]:
+    """Float64, if the components of a centred mixture lie too far apart for float32."""
+    reach = np.max(np.abs(theta["means"]) * np.exp(-theta["log_scales"]), initial=0)
+    return jax.enable_x64(not is_single() or bool(can_widen and epsilon() * reach > _NOTICEABLE))
 
 
 @operation
 def _fisher_vectors(theta: Theta, bags: _Pieces, improved: bool) -> Array:
+    reach = jnp.max(jnp.abs(theta["means"]) * jnp.exp(-theta["log_scales"]), initial=0)
+    require(
+        ~(epsilon() * reach > _HARMFUL),
+        "A component lies {:.2g} standard deviations out, where rounding blurs it. Call "
+        "fisher_vectors outside jit and grad" + (f", or: {USE_X64}." if is_single() else "."),
+        reach,
+    )
     log_probs, V = _mean_scores(theta, bags, safe_rsqrt(_flat(information(theta))))
     require_rows(
         jnp.isfinite(log_probs),
@@ -226,26 +252,27 @@ def fit(
     """The mixture that EM fits to the descriptors `X`, one per row, from a k-means start.
 
     It ends after `steps`, or once the mean log-density gains less than `tolerance`. No standard
-    deviation falls below a thousandth of the start's typical one.
+    deviation falls below a thousandth of its start, or of the typical start if that is smaller.
     """
     try:
-        X = np.asarray(X, float)
+        X = np.asarray(to_array(X), float)
     except ValueError as error:
         raise ValueError(
-            "fit takes one descriptor per row. Join bags by np.concatenate."
+            f"fit takes one descriptor per row. Join bags by np.concatenate. {error}"
         ) from error
     X = X.reshape(-1, X.shape[-1] if X.ndim > 1 else 1)
     labels, means, scales = cluster(key, X, num_components)
     origin = means.mean(axis=0)
     logits = np.log(np.bincount(labels, minlength=num_components) + 1.0)
-    theta = _checked({"logits": logits, "means": means - origin, "log_scales": np.log(scales)})
-    bags, floor = jax.device_put(_cut([X], origin)), 1e-3 * np.median(scales, axis=0)
-    previous = -math.inf
-    for _ in range(steps):
-        value, theta = _em_step(theta, bags, floor)
-        if value - previous < tolerance:
-            break
-        previous = float(value)
+    theta = {"logits": logits, "means": means - origin, "log_scales": np.log(scales)}
+    floor, previous = 1e-3 * np.minimum(scales, np.median(scales, axis=0)), -math.inf
+    with _precision_for(theta):
+        theta, bags = _checked(theta), jax.device_put(_cut([X], origin))
+        for _ in range(steps):
+            value, theta = _em_step(theta, bags, floor)
+            if float(value) - previous < tolerance:
+                break
+            previous = float(value)
     theta = {name: np.asarray(value, float) for name, value in theta.items()}
     return {**theta, "means": theta["means"] + origin}
 

@@ -3,7 +3,8 @@
 theta is a dict of unconstrained arrays. With K states, D coordinates and V symbols:
 
     "initial"      (K,)     logits of the first state; -inf forbids one
-    "transitions"  (K, K)   logits of the next state, a row for each present state
+    "transitions"  (K, K)   logits of the next state, a row for each present state; a row of
+                            -inf is a dead end, where a sequence can only stop
     "emissions"    (K, V)   logits of the symbols 0 to V - 1; or else, for Gaussian emissions,
     "means"        (K, D)
     "log_scales"   (K, D)   logs of standard deviations; an axis of length 1 is shared
@@ -22,9 +23,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kmjax._runtime.checks import checked, require
 from kmjax._runtime.precision import epsilon, floats
 from kmjax._runtime.transforms import concrete
 from kmjax.data.batches import Padded, pad
+from kmjax.data.reading import to_array
 from kmjax.models.clustering import cluster, generator
 from kmjax.params.domains import unwrap
 
@@ -43,7 +46,7 @@ def log_density(theta: Theta, sequence: Any) -> Array:
     """
     theta = _checked(theta)
     values, mask = sequence if isinstance(sequence, Padded) else (sequence, None)
-    values = jnp.atleast_1d(floats(values))
+    values = jnp.atleast_1d(floats(to_array(values)))
     mask = jnp.ones(len(values), bool) if mask is None else jnp.asarray(mask, bool)
     width = 1 if "emissions" in theta else theta["means"].shape[1]
     if mask.shape != values.shape[:1] or (values.shape[1:] or (1,)) != (width,):
@@ -73,8 +76,15 @@ def _checked(theta: Any) -> Theta:
     return theta
 
 
+def _is_dead(logits: Array) -> Array:
+    """For each row of logits, whether it allows nothing."""
+    return jnp.all(logits == -jnp.inf, axis=-1)
+
+
 def _log_softmax(logits: Array) -> Array:
-    return jnp.maximum(jax.nn.log_softmax(logits), _NEVER)
+    dead = _is_dead(logits)[..., None]
+    logs = jax.nn.log_softmax(jnp.where(dead, 0, logits))
+    return jnp.where(dead, _NEVER, jnp.maximum(logs, _NEVER))
 
 
 def _log_sum(terms: Array) -> Array:
@@ -138,14 +148,24 @@ def _choose(logits: Array, uniform: Array) -> Array:
     return jnp.sum(totals[..., :-1] <= uniform[..., None] * totals[..., -1:], axis=-1)
 
 
+@checked
 def sample(key: Array, theta: Theta, length: int) -> Array:
     """One sequence from the model: `length` symbols, or an array of shape (length, D)."""
-    return _sample(key, _checked(theta), length)[0]
+    values, _, stuck = _sample(key, _checked(theta), length)
+    require(
+        ~stuck,
+        "The sequence reached a dead end: a state with no transition or no symbol. Give that "
+        "state's row of theta a finite logit.",
+    )
+    return values
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _sample(key: Array, theta: Theta, length: int) -> tuple[Array, Array]:
-    """A sequence and a spare uniform number, from one use of the key: each compiles slowly."""
+def _sample(key: Array, theta: Theta, length: int) -> tuple[Array, Array, Array]:
+    """A sequence, a spare uniform number, and for each item whether it lies beyond a dead end.
+
+    Such items are NaN, or the symbol -1. The key is used once, as each use compiles slowly.
+    """
     width = 1 if "emissions" in theta else theta["means"].shape[1]
     uniform = jax.random.uniform(key, (length + 1, width + 1))
     # The state before the first is an extra one, whose transitions are the initial logits.
@@ -153,7 +173,13 @@ def _sample(key: Array, theta: Theta, length: int) -> tuple[Array, Array]:
     successors = _choose(logits, uniform[1:, :1])
     start = jnp.asarray(len(logits) - 1, successors.dtype)
     _, states = jax.lax.scan(lambda state, row: (row[state], row[state]), start, successors)
-    return _emit(theta, states, uniform[1:, 1:]), uniform[0, 0]
+    dead = _is_dead(logits)[jnp.append(start, states)[:-1]]
+    values = _emit(theta, states, uniform[1:, 1:])
+    if "emissions" in theta:
+        stuck = jnp.cumsum(dead | _is_dead(theta["emissions"])[states]) > 0
+        return jnp.where(stuck, -1, values), uniform[0, 0], stuck
+    stuck = jnp.cumsum(dead) > 0
+    return jnp.where(stuck[:, None], jnp.nan, values), uniform[0, 0], stuck
 
 
 def _emit(theta: Theta, states: Array, uniform: Array) -> Array:
@@ -170,7 +196,7 @@ def _emit(theta: Theta, states: Array, uniform: Array) -> Array:
 
 def _padded(sequences: Any) -> Padded:
     values, mask = sequences if isinstance(sequences, Padded) else pad(sequences)
-    return Padded(np.asarray(values), np.asarray(mask, bool))
+    return Padded(np.asarray(to_array(values)), np.asarray(mask, bool))
 
 
 def sampler(sequences: Any) -> Callable[[Array, Theta], Padded]:
@@ -183,7 +209,7 @@ def sampler(sequences: Any) -> Callable[[Array, Theta], Padded]:
 
 
 def _draw(lengths: Array, longest: int, key: Array, theta: Theta) -> Padded:
-    values, uniform = _sample(key, _checked(theta), longest)
+    values, uniform, _ = _sample(key, _checked(theta), longest)
     length = jnp.asarray(lengths)[(uniform * len(lengths)).astype(int)]
     return Padded(values, jnp.arange(longest) < length)
 

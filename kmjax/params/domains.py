@@ -16,6 +16,8 @@ from kmjax._runtime.checks import require
 from kmjax._runtime.holding import Encoded, Held, PyTree, hold
 from kmjax._runtime.precision import callers_type, rounded
 from kmjax._runtime.transforms import concrete, fixed
+from kmjax.data.labels import require_unlabelled
+from kmjax.data.reading import to_array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Positive(Mark):
     """A number or array that stays above zero while it is trained."""
 
     def __init__(self, value: Any):
-        self.value = rounded(value)
+        self.value = _by_position(value)
 
     @property
     def domain(self) -> Domain:
@@ -95,7 +97,9 @@ class Bounded(Mark):
     def __init__(self, value: Any, lower: Any, upper: Any):
         if not np.all(np.less(lower, upper)):
             raise ValueError(f"Bounded needs lower < upper, got {lower} and {upper}.")
-        self.value = rounded(value)
+        self.value = _by_position(value)
+        require_unlabelled(lower)
+        require_unlabelled(upper)
         shape = self.value.shape
         if np.broadcast_shapes(shape, np.shape(lower), np.shape(upper)) != shape:
             raise ValueError(f"The bounds must be numbers or match the value's shape {shape}.")
@@ -110,6 +114,7 @@ class Fixed(Mark):
     """A value, or a whole pytree, that is never trained and has zero gradient."""
 
     def __init__(self, value: Any):
+        require_unlabelled(value)
         self.value = parameters(value)
 
     @property
@@ -162,12 +167,20 @@ def parameters(tree: PyTree) -> Held:
 
 def number(x: Any) -> Any:
     """One hyperparameter as a float array. A mark is kept, and so is None."""
-    return x if x is None or isinstance(x, Mark) else rounded(x)
+    if x is None or isinstance(x, Mark):
+        return x
+    return rounded(to_array(x) if hasattr(x, "shape") else x)
+
+
+def _by_position(x: Any) -> Any:
+    """`number` for a value whose entries stand for coordinates."""
+    require_unlabelled(x)
+    return number(x)
 
 
 def hyperparameter(domain: Domain, **options: Any) -> Any:
     """A dataclass field for a number or array in `domain`, which takes marks too."""
-    return eqx.field(converter=number, metadata={"domain": domain}, **options)
+    return eqx.field(converter=_by_position, metadata={"domain": domain}, **options)
 
 
 def reference(**options: Any) -> Any:

@@ -1,5 +1,7 @@
 import jax
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from skimage.feature import fisher_vector
 from sklearn.mixture import GaussianMixture
@@ -69,6 +71,44 @@ def test_the_log_density_sampler_and_fit_agree_with_scikit_learn():
     for name, value in fitted.items():
         np.testing.assert_allclose(value[order], theta[name], atol=0.15)
         np.testing.assert_allclose(value[order], best[name][best["logits"].argsort()], atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("centres", "scales"),
+    [
+        ([0, 1e6], [0.05, 0.05]),
+        ([0, 1e6], [1e-3, 1e3]),
+        pytest.param([0, 1, 1e10], [0.05, 0.02, 0.1], marks=pytest.mark.slow),
+    ],
+)
+def test_fit_finds_the_spread_of_far_clusters(precision, centres, scales):
+    draws = np.random.default_rng(0).normal(centres, scales, (300, len(centres)))
+    theta = gmm.fit(KEY, draws.ravel(), len(centres))
+    order = theta["means"][:, 0].argsort()
+    np.testing.assert_allclose(np.exp(theta["log_scales"][order, 0]), draws.std(axis=0), rtol=1e-4)
+    # At the optimum the score of the whole sample vanishes.
+    vectors = gmm.fisher_vectors(theta, [draws.ravel()])
+    assert vectors.dtype == precision(np.float32, np.float64)
+    np.testing.assert_allclose(vectors, 0, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_components_too_far_for_float32_give_nan_under_jit(float32):
+    mixture, bags = problem(gap=1e7)
+    assert np.isnan(jax.jit(gmm.fisher_vectors)(gmm.from_sklearn(mixture), bags[:1])).all()
+
+
+def test_frames_are_matched_and_masks_are_missing_values():
+    mixture, bags = problem()
+    theta, frames = gmm.from_sklearn(mixture), [pd.DataFrame(x, columns=["u", "v"]) for x in bags]
+    frames[2] = pl.from_pandas(frames[2][["v", "u"]])
+    for form in frames, km.pad(frames):
+        np.testing.assert_allclose(gmm.fisher_vectors(theta, form), reference(mixture, bags))
+    bags[3] = np.ma.masked_greater(bags[3], 2)
+    with pytest.raises(ValueError, match="bag 3"):
+        gmm.fisher_vectors(theta, bags)
+    with pytest.raises(ValueError, match="Drop or fill"):
+        gmm.fit(KEY, bags[3], 2)
 
 
 def test_bad_input_is_named():

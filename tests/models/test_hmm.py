@@ -106,6 +106,28 @@ def test_the_initialiser_finds_separate_states_and_their_order():
     assert emissions.shape == (2, 4) and not np.allclose(*emissions)
 
 
+def test_a_row_of_zeros_is_a_dead_end(precision):
+    model = categorical()
+    model.transmat_, model.emissionprob_ = np.diag([1.0, 1], k=1), np.eye(3, 4) * 0.6 + 0.1
+    theta, sequences = hmm.from_hmmlearn(model), km.pad([[0, 1, 3], [0, 1, 2, 2]])
+    both = jax.jit(jax.vmap(jax.value_and_grad(hmm.log_density), (None, 0)))
+    values, scores = both(theta, sequences)
+    np.testing.assert_allclose(values, [np.log(0.7 * 0.7 * 0.1), -np.inf], rtol=1e-6)
+    expected = np.eye(4)[[0, 1, 3]] - model.emissionprob_
+    np.testing.assert_allclose(scores["emissions"][0], expected, atol=1e-6)
+    assert not scores["transitions"][0].any()
+
+
+@pytest.mark.slow
+def test_a_draw_cannot_pass_a_dead_end():
+    model = gaussian()
+    model.transmat_ = np.diag([1.0, 1], k=1)
+    theta = hmm.from_hmmlearn(model)
+    assert np.isfinite(hmm.sample(KEY, theta, 3)).all()
+    with pytest.raises(ValueError, match="dead end"):
+        hmm.sample(KEY, theta, 4)
+
+
 def test_bad_input_is_named():
     theta = hmm.from_hmmlearn(gaussian())
     with pytest.raises(ValueError, match=r"shape \(length, 2\)"):

@@ -1,0 +1,182 @@
+"""The fields of a batch: arrays that keep their digits, and tables that keep their names."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from kmjax._runtime.precision import USE_X64, Wide, float_type, is_single, to_device
+from kmjax.data.reading import Frame, Names, Series, column_values
+
+# A pair of float32 numbers holds whole numbers up to this size exactly.
+_MOST_WHOLE = 2**48
+
+
+class Unusable(eqx.Module):
+    """A column that is an error to use, and harmless otherwise."""
+
+    rows: Any
+    reason: str = eqx.field(static=True)
+
+
+class Place(NamedTuple):
+    """Where a column lies in a `Table`. A column of arrays fills its block, and has no position."""
+
+    block: int
+    position: int | None
+
+
+class Table(eqx.Module):
+    """Points whose last axis has names, such as the rows of a data frame.
+
+    Columns of one type share a block, so that the time to compile does not grow with their number.
+    A column that is an error to use has the reason instead of a place.
+    """
+
+    blocks: tuple[Any, ...]
+    names: Names = eqx.field(static=True)
+    places: tuple[Place | str, ...] = eqx.field(static=True)
+
+    def __repr__(self) -> str:
+        return f"frame{list(self.names)}"
+
+    @classmethod
+    def of_array(cls, array: Any, names: Names) -> "Table":
+        """The table whose columns lie along the last axis of `array`."""
+        if len(set(names)) < len(names):
+            raise ValueError(f"A column name is repeated in {list(names)!s:.200}. Rename one.")
+        return cls((with_digits(array),), names, tuple(Place(0, i) for i in range(len(names))))
+
+    @classmethod
+    def of_frame(cls, frame: Frame) -> "Table":
+        """The table of a data frame."""
+        groups: dict[Hashable, list[np.ndarray]] = {}
+        places: list[Place | str] = []
+        for series in frame.iter_columns():
+            if isinstance(values := _column(series), str):
+                places.append(values)
+                continue
+            kind = values.dtype.str if values.ndim == 1 else len(places)
+            group = groups.setdefault(kind, [])
+            places.append(Place(list(groups).index(kind), len(group) if values.ndim == 1 else None))
+            group.append(values)
+        arrays = [np.stack(x, axis=1) if x[0].ndim == 1 else x[0] for x in groups.values()]
+        blocks = tuple(map(_wrapped, arrays)) or (_no_columns(len(frame)),)
+        return cls(blocks, tuple(frame.columns), tuple(places))
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return [leaf.shape for leaf in jax.tree.leaves(self.blocks)]
+
+    @property
+    def point_shape(self) -> tuple[int, ...]:
+        """The shape of one point, in which each column counts once."""
+        has_arrays = any(isinstance(x, Place) and x.position is None for x in self.places)
+        return (*(() if has_arrays else self._shapes()[0][1:-1]), len(self.names))
+
+    def pick(self, names: Sequence[Hashable]) -> "Table":
+        """The table of these columns, in this order."""
+        if tuple(names) == self.names:
+            return self
+        found = dict(zip(self.names, self.places, strict=True))
+        absent = f"in {list(self.names)!s:.400}."
+        taken: dict[int, list[int | None]] = {}
+        places: list[Place | str] = []
+        for name in names:
+            place = found.get(name, f"There is no column {name!r} {absent}")
+            if isinstance(place, Place):
+                group = taken.setdefault(place.block, [])
+                position = None if place.position is None else len(group)
+                group.append(place.position)
+                place = Place(list(taken).index(place.block), position)
+            places.append(place)
+        blocks = tuple(
+            self.blocks[i]
+            if None in positions
+            else _along_last(self.blocks[i], np.array(positions))
+            for i, positions in taken.items()
+        )
+        return Table(blocks or (_no_columns(self._shapes()[0][0]),), tuple(names), tuple(places))
+
+    def column(self, name: Hashable) -> Any:
+        """One column, as a field."""
+        table = self.pick([name])
+        (place,), (block,) = table.places, table.blocks
+        if isinstance(place, str):
+            return Unusable(block, place)
+        return block if place.position is None else _along_last(block, 0)
+
+    def join(self, blocks: Sequence[jax.Array]) -> jax.Array:
+        """The columns in their order, from arrays of one type that stand for the blocks."""
+        if reasons := [place for place in self.places if isinstance(place, str)]:
+            raise ValueError(reasons[0])
+        if len(self.point_shape) == 1:
+            blocks = [x.reshape(len(x), math.prod(x.shape[1:])) for x in blocks]
+        starts = np.cumsum([0, *(x.shape[-1] for x in blocks)])
+        order: list[int] = []
+        for block, position in (place for place in self.places if isinstance(place, Place)):
+            span = range(starts[block], starts[block + 1])
+            order += span if position is None else [span[position]]
+        joined = jax.lax.concatenate(blocks, blocks[0].ndim - 1)
+        return joined if order == list(range(starts[-1])) else joined[..., np.array(order)]
+
+
+def _along_last(block: Any, index: Any) -> Any:
+    return jax.tree.map(lambda x: x[..., index], block)
+
+
+def _no_columns(rows: int) -> np.ndarray:
+    return np.zeros((rows, 0), float_type())
+
+
+def is_field(x: Any) -> bool:
+    """Whether `x` stands for one array of a batch."""
+    return isinstance(x, Wide | Unusable | Table)
+
+
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    """In a float32 program, `array` as int32 if it fits, and otherwise as float64 if it is wide."""
+    if not is_single() or array.dtype.itemsize <= 4:
+        return array
+    finite = np.isfinite(array)
+    largest = max(abs(float(end(where=finite, initial=0))) for end in (array.min, array.max))
+    whole = array.dtype.kind in "iu"
+    if whole and largest < 2**31:
+        return array.astype(np.int32)
+    if largest >= (_MOST_WHOLE if whole else float(np.finfo(np.float32).max)):
+        raise ValueError(f"Values such as {largest:.17g} do not fit float32. {USE_X64}.")
+    return array.astype(np.float64, copy=False)
+
+
+def _wrapped(array: np.ndarray) -> Any:
+    return Wide(to_device(array)) if is_single() and array.dtype == np.float64 else array
+
+
+def with_digits(array: Any) -> Any:
+    """`array` as a field. If the working precision would lose digits of its type, it is `Wide`."""
+    return array if isinstance(array, jax.Array) else _wrapped(_narrowed(array))
+
+
+def _column(series: Series) -> np.ndarray | str:
+    """The values of a column, or the reason why it cannot be used."""
+    label = "A column" if series.name in (None, "") else f"Column {series.name!r}"
+    try:
+        values = _narrowed(column_values(series))
+    except TypeError:
+        remedy = "Divide by a unit of time." if series.dtype.is_temporal() else "Encode it."
+        return f"{label} holds {series.dtype} values, not real numbers. {remedy}"
+    except ValueError as error:
+        return f"{label} cannot be used. {error}"
+    if (missing := np.isnan(values)).any():
+        return f"{label} has a missing value in row {missing.nonzero()[0][0]}. Drop or fill it."
+    return values
+
+
+def series_field(series: Series) -> Any:
+    """A series as a field."""
+    values = _column(series)
+    return (
+        Unusable(_no_columns(len(series)), values) if isinstance(values, str) else _wrapped(values)
+    )

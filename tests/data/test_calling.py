@@ -1,0 +1,114 @@
+"""A user's function on integers and booleans: nothing wraps, and no type changes its meaning."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.stats
+from jax.scipy import stats
+from numpy.testing import assert_allclose
+
+import kmjax as km
+from kmjax.data.calling import apply
+
+PIXELS = np.array([[200, 3, 90], [255, 0, 17]], np.uint8)
+REAL = PIXELS.astype(float)
+TABLE = np.arange(600.0) ** 2
+
+
+def scaled(x):
+    return x / 255 if x.dtype == jnp.uint8 else x
+
+
+def called(fn, x):
+    return jax.jit(jax.vmap(lambda point: apply(fn, point)))(x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (scaled, REAL / 255),
+        (lambda x: jax.jit(scaled)(x) ** 2, (REAL / 255) ** 2),
+        (lambda x: x / (255 if x.dtype == jnp.uint8 else 1), REAL / 255),
+        (lambda x: x * np.full(3, 0.5 if x.dtype == jnp.uint8 else 1), REAL / 2),
+        (lambda x: x / jnp.iinfo(x.dtype).max, REAL / 255),
+        (lambda x: x / {"uint8": 255}[x.dtype.name], REAL / 255),
+        (lambda x: x * 255 if jnp.issubdtype(x.dtype, jnp.floating) else x * 1.0, REAL),
+        (lambda x: scaled(x).at[0].set(0) * (x > 50).sum(), REAL / 255 * [[0, 2, 2], [0, 1, 1]]),
+        (lambda x: x * x, REAL**2),
+        (lambda x: x**5, REAL**5),
+        (lambda x: (x // 2) * abs(x) - x % 7, REAL // 2 * REAL - REAL % 7),
+        (lambda x: 2 ** (x // 16) * x, 2 ** (REAL // 16) * REAL),
+        (lambda x: x[1:].sum() - x.sum(), -REAL[:, 0]),
+        (lambda x: (x < 256) * 0.1, np.full((2, 3), 0.1)),
+        (lambda x: jnp.asarray(0.5, x.dtype) * x, REAL / 2),
+        (lambda x: jax.lax.scan(lambda c, v: (c + v * v, c), 0.0, x)[0], (REAL**2).sum(axis=1)),
+        (lambda x: jnp.asarray(TABLE)[x] + x * x, 2 * REAL**2),
+        (lambda x: jnp.asarray(TABLE)[x + x], 4 * REAL**2),
+        (lambda x: (x >> 4) * 100, REAL // 16 * 100),
+        (lambda x: ~x, 255 - REAL),
+        (lambda x: stats.binom.logpmf(x, 300, 0.3), scipy.stats.binom.logpmf(REAL, 300, 0.3)),
+    ],
+)
+def test_functions_of_bytes(precision, fn, expected):
+    assert_allclose(called(fn, PIXELS), expected, rtol=precision(1e-4, 2e-7))
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "expected"),
+    [
+        (lambda x: x + x, np.array([True]), 2),
+        (lambda x: ~x | ~x, np.array([False]), 1),
+        (lambda x: (x & x) + x, np.array([True]), 2),
+        (lambda x: 2 * x - 1 if x.dtype == bool else x, np.array([False]), -1),
+        (lambda x: x / 32768 if x.dtype == jnp.int16 else x, np.int16([16384]), 0.5),
+        (lambda x: x / 10 if x.dtype == jnp.int32 else x, np.int32([5]), 0.5),
+        (lambda x: jnp.asarray(TABLE)[x], np.int8([100]), 1e4),
+        (lambda x: jnp.asarray(TABLE)[3 * x - 1] if x.dtype.kind == "i" else x, np.int32([2]), 25),
+        (lambda x: x[0] ** 2 * jnp.arange(2)[x[1]], (np.int32([10**5]), np.int32([1])), 1e10),
+        (lambda x: scaled(x[0]) * x[1] * x[1], (PIXELS[1:, 0], np.uint8([100])), 1e4),
+        (lambda x: jax.lax.mul(x[0], 0.5) * jnp.arange(3)[x[1]], (np.int32([3]), np.int8([2])), 3),
+    ],
+)
+def test_other_types_and_parts(precision, fn, x, expected):
+    assert_allclose(called(fn, x), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: scaled(x) + x * x,
+        lambda x: (x - 128) / 128 if x.dtype == jnp.uint8 else x,
+        lambda x: scaled(x) * (x[1:].sum() - x.sum()),
+        lambda x: jnp.asarray(TABLE)[x + x] * scaled(x),
+        lambda x: ~x * x,
+    ],
+)
+def test_a_function_that_depends_on_the_type_and_wraps_is_refused(precision, fn):
+    with pytest.raises(TypeError, match=r"uint8.*astype"):
+        called(fn, PIXELS)
+
+
+class Overlap(km.Kernel):
+    def evaluate(self, s, t):
+        return scaled(s) @ scaled(t)
+
+
+def test_kernels_see_bytes_as_bytes(precision):
+    fisher = km.Fisher(lambda w, x: w @ scaled(x), np.ones(3), km.Identity())
+    for k in fisher, km.warp(km.Linear(), scaled), Overlap():
+        assert_allclose(km.gram(k, PIXELS), REAL @ REAL.T / 255**2, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_bytes_in_float64_work_in_frames_and_under_jit(precision):
+    K, y = REAL @ REAL.T / 255**2, np.array([1.0, -1.0])
+    expected = scipy.stats.multivariate_normal.logpdf(y, cov=K + np.eye(2))
+    fisher = km.Fisher(lambda w, x: w @ scaled(x), np.ones(3), km.Identity())
+    for k in fisher, km.warp(km.Linear(), scaled), Overlap():
+        found = km.log_marginal_likelihood(k, pd.DataFrame(PIXELS), y, 1.0)
+        assert_allclose(found, expected, rtol=1e-6)
+        assert_allclose(jax.jit(km.gram)(k, PIXELS), K, rtol=1e-6)
+    scores = km.score(lambda w, x: w @ (x * x), np.ones(3), PIXELS)
+    assert_allclose(scores, REAL**2)
