@@ -319,7 +319,7 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
         ]
 
     def __sklearn_clone__(self) -> Self:
-        return type(self)(_on_host(self.kernel))
+        return type(self)(self.kernel)
 
     @_in_float64
     def __eq__(self, other: object) -> bool:

@@ -79,11 +79,14 @@ def single(point: Any) -> Batch:
 def _layout(batch: Any) -> Any:
     """The shape of a point, less the length of its sequences."""
 
+    def dims(x: Any) -> tuple[int, ...]:
+        return x.point_shape if isinstance(x, Table) else jax.tree.leaves(x)[0].shape[1:]
+
     def shape(x: Any) -> Any:
         if isinstance(x, Padded):
-            return "padded", [leaf.shape[x.mask.ndim :] for leaf in jax.tree.leaves(x.values)][:1]
-        dims = x.point_shape if isinstance(x, Table) else jax.tree.leaves(x)[0].shape[1:]
-        return str(dims or (1,))
+            fields = jax.tree.leaves(x.values, is_leaf=is_field)
+            return "padded", [dims(field)[x.mask.ndim - 1 :] for field in fields[:1]]
+        return str(dims(x) or (1,))
 
     return jax.tree.map(shape, batch, is_leaf=lambda x: is_field(x) or isinstance(x, Padded))
 

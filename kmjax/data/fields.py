@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from kmjax._runtime.precision import USE_X64, Wide, float_type, is_single, to_device
+from kmjax._runtime.tiling import count
 from kmjax.data.reading import Frame, Names, Series, column_values
 
 # A pair of float32 numbers holds whole numbers up to this size exactly.
@@ -67,14 +68,40 @@ class Table(eqx.Module):
         blocks = tuple(map(_wrapped, arrays)) or (_no_columns(len(frame)),)
         return cls(blocks, tuple(frame.columns), tuple(places))
 
-    def _shapes(self) -> list[tuple[int, ...]]:
-        return [leaf.shape for leaf in jax.tree.leaves(self.blocks)]
+    @classmethod
+    def of_columns(cls, columns: Sequence[Any], names: Names, nested: bool = False) -> "Table":
+        """The table with these `columns`, each a block of its own. See also `is_nested`."""
+        blocks: list[Any] = []
+        places: list[Place | str] = []
+        for column in columns:
+            if isinstance(column, Unusable):
+                places.append(column.reason)
+            else:
+                places.append(Place(len(blocks), 0 if nested else None))
+                blocks.append(_along_last(column, None) if nested else column)
+        return cls(tuple(blocks) or (_no_columns(count(columns)),), names, tuple(places))
+
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        """Each column as a field."""
+        return tuple(map(self._field_at, self.places))
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether a point holds many rows of a frame, as a padded sequence does."""
+        return len(self.point_shape) > 1
+
+    def _field_at(self, place: Place | str) -> Any:
+        if isinstance(place, str):
+            return Unusable(_no_columns(count(self)), place)
+        block = self.blocks[place.block]
+        return block if place.position is None else _along_last(block, place.position)
 
     @property
     def point_shape(self) -> tuple[int, ...]:
         """The shape of one point, in which each column counts once."""
         has_arrays = any(isinstance(x, Place) and x.position is None for x in self.places)
-        return (*(() if has_arrays else self._shapes()[0][1:-1]), len(self.names))
+        return (*(() if has_arrays else jax.tree.leaves(self)[0].shape[1:-1]), len(self.names))
 
     def pick(self, names: Sequence[Hashable]) -> "Table":
         """The table of these columns, in this order."""
@@ -98,21 +125,13 @@ class Table(eqx.Module):
             else _along_last(self.blocks[i], np.array(positions))
             for i, positions in taken.items()
         )
-        return Table(blocks or (_no_columns(self._shapes()[0][0]),), tuple(names), tuple(places))
-
-    def column(self, name: Hashable) -> Any:
-        """One column, as a field."""
-        table = self.pick([name])
-        (place,), (block,) = table.places, table.blocks
-        if isinstance(place, str):
-            return Unusable(block, place)
-        return block if place.position is None else _along_last(block, 0)
+        return Table(blocks or (_no_columns(count(self)),), tuple(names), tuple(places))
 
     def join(self, blocks: Sequence[jax.Array]) -> jax.Array:
         """The columns in their order, from arrays of one type that stand for the blocks."""
         if reasons := [place for place in self.places if isinstance(place, str)]:
             raise ValueError(reasons[0])
-        if len(self.point_shape) == 1:
+        if not self.is_nested:
             blocks = [x.reshape(len(x), math.prod(x.shape[1:])) for x in blocks]
         starts = np.cumsum([0, *(x.shape[-1] for x in blocks)])
         order: list[int] = []

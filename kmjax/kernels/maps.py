@@ -105,7 +105,7 @@ class _OnPart(Mapped):
         if isinstance(X, Table):
             by_number = any(isinstance(name, int) for name in X.names)
             names = _labels(key, X.names, by_name=by_number, strict=False)
-            return X.pick(names) if isinstance(names, list) else X.column(names)
+            return X.pick(names) if isinstance(names, list) else X.pick([names]).columns[0]
         if isinstance(X, Wide) or eqx.is_array(X):
             X = jax.tree.map(lambda x: x[:, None] if x.ndim == 1 else x, X)
             columns = _labels(key, tuple(range(jax.tree.leaves(X)[0].shape[1])))

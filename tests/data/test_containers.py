@@ -18,6 +18,7 @@ import kmjax as km
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.precision import Wide
 from kmjax.data.batches import as_batch
+from kmjax.data.fields import Table
 from kmjax.data.points import plain
 
 X = np.array([[0.0, 3.0], [1.0, 0.0], [2.0, 7.0]])
@@ -104,6 +105,12 @@ def test_a_wide_frame_is_a_few_arrays(float32):
     assert len(jax.tree.leaves(as_batch(frame))) == 2
     shuffled = frame[rng.permutation(300)]
     assert_array_equal(km.gram(km.Linear(), frame, shuffled), data @ data.T)
+
+
+def test_a_table_is_rebuilt_from_its_columns():
+    for table in as_batch(FRAME.astype({"a": int})), as_batch(km.pad([FRAME, FRAME])).values:
+        rebuilt = Table.of_columns(table.columns, table.names, table.is_nested)
+        assert_array_equal(plain(rebuilt.pick(["b", "a"])), plain(table)[..., ::-1])
 
 
 def test_equal_indexes_pair_rows(float32):
