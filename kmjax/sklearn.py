@@ -154,7 +154,7 @@ class _Entry(NamedTuple):
     @property
     def theta(self) -> np.ndarray:
         if self.domain.semidefinite:
-            return np.asarray(km.unconstrain(km.Linear(self.value))[0])
+            return np.asarray(km.unconstrain(km.Linear(jnp.asarray(self.value)))[0])
         flat = self.value.ravel()
         return np.log(np.where(flat == 0, 1 / _REACH, flat)) if self.is_log else flat
 
@@ -196,7 +196,7 @@ class _Entry(NamedTuple):
 
 
 @eqx.filter_jit
-def _jacobian(kernel: km.Kernel, X: Batch, directions: dict[int, Array]) -> Array:
+def _jacobian(kernel: km.Kernel, X: Batch, directions: dict[int, np.ndarray]) -> Array:
     """The derivatives of the Gram matrix along the `directions` of the leaves at some positions."""
     values = jax.tree.leaves(kernel)
 

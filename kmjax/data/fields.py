@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
+from narwhals import Series
 
 from kmjax._runtime.precision import USE_X64, Wide, float_type, is_single, to_device
 from kmjax._runtime.tiling import count
-from kmjax.data.reading import Frame, Names, Series, column_values
+from kmjax.data.reading import Frame, Names, column_values
 
 # A pair of float32 numbers holds whole numbers up to this size exactly.
 _MOST_WHOLE = 2**48
@@ -178,7 +179,7 @@ def with_digits(array: Any) -> Any:
     return array if isinstance(array, jax.Array) else _wrapped(_narrowed(array))
 
 
-def _column(series: Series) -> np.ndarray | str:
+def _column(series: Series[Any]) -> np.ndarray | str:
     """The values of a column, or the reason why it cannot be used."""
     label = "A column" if series.name in (None, "") else f"Column {series.name!r}"
     try:
@@ -193,7 +194,7 @@ def _column(series: Series) -> np.ndarray | str:
     return values
 
 
-def series_field(series: Series) -> Any:
+def series_field(series: Series[Any]) -> Any:
     """A series as a field."""
     values = _column(series)
     return (

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
 from jax import Array
+from narwhals import Series
 
 from kmjax._runtime.limits import require_memory
 
 Names = tuple[Hashable, ...]
 Frame = nw.DataFrame[Any]
-Series = nw.Series[Any]
 _NUMERIC = numbers.Real | decimal.Decimal | np.bool | list | np.ndarray
 
 
@@ -25,7 +25,7 @@ class NamedArray(np.ndarray):
     names: Names | None = None
 
 
-def labelled(data: Any) -> Frame | Series | None:
+def labelled(data: Any) -> Frame | Series[Any] | None:
     """`data` as narwhals sees it, if it is a frame or a series of some library."""
     if isinstance(data, np.ndarray | Array | list | tuple | numbers.Number):
         return None
@@ -113,7 +113,7 @@ def _in_one_order(items: Sequence[Any], names: list[Names | None]) -> list[Any]:
     ]
 
 
-def column_values(series: Series) -> np.ndarray:
+def column_values(series: Series[Any]) -> np.ndarray:
     """A column as real numbers, with NaN for those that are missing."""
     if not len(series):
         return np.zeros(0)
