@@ -12,8 +12,9 @@ import numpy as np
 from kmjax._runtime.holding import Held, hold_function, release
 from kmjax._runtime.precision import Wide
 from kmjax.algebra import Product, Sum
-from kmjax.data.batches import Batch, Table, Unusable, as_batch
+from kmjax.data.batches import Batch, as_batch
 from kmjax.data.calling import apply
+from kmjax.data.fields import Table, Unusable
 from kmjax.data.points import plain
 from kmjax.kernel import Kernel, as_kernel
 from kmjax.params.printing import call
