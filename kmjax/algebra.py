@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 from jax import Array
 
+from kmjax._runtime.limits import require_size
 from kmjax._runtime.precision import floats
 from kmjax._runtime.transforms import concrete
 from kmjax.kernel import Kernel
@@ -15,6 +16,9 @@ from kmjax.params.domains import NON_NEGATIVE, Mark, hyperparameter, unwrap
 from kmjax.params.printing import show
 from kmjax.plans import combined
 from kmjax.plans.base import Plan
+
+# A power multiplies the rounding of its base by its exponent. At this one, float32 keeps 3 digits.
+_MOST_EXPONENT = 10_000
 
 
 class Constant(Kernel):
@@ -78,6 +82,8 @@ class Power(Composite):
         return f"{base} ** {self.exponent}"
 
     def _plan(self) -> Plan:
+        remedy = "Such a power magnifies rounding. For a narrower kernel, shorten its lengthscale."
+        require_size(self.exponent, _MOST_EXPONENT, "A kernel's exponent", remedy)
         return combined.Power(self._parts(), self.exponent)
 
 

@@ -13,7 +13,8 @@ from jax.sharding import Mesh
 
 from kmjax._runtime.checks import checked
 from kmjax._runtime.devices import spread_over
-from kmjax._runtime.holding import Static
+from kmjax._runtime.editions import review
+from kmjax._runtime.holding import Static, nodes
 from kmjax._runtime.operations import float64_operation, operation
 from kmjax._runtime.precision import in_working_precision
 from kmjax.data.batches import Batch, match, single
@@ -35,6 +36,9 @@ class Kernel(eqx.Module):
     declares one that stays above zero.
     """
 
+    # That of the user's classes in this kernel, so that their own `jit` sees a change in them too.
+    _edition: int = eqx.field(static=True, init=False, repr=False, default=0)
+
     # NumPy numbers on the left of an operator defer to the kernel.
     __array_ufunc__ = None
     # Hashing by identity lets `jax.jit(k)` cache on a kernel that holds arrays.
@@ -55,6 +59,8 @@ class Kernel(eqx.Module):
         if evaluates:
             _hide_functions(self)
         check_concrete(self)
+        own = nodes(self, lambda x: isinstance(x, Kernel) and x is not self)
+        object.__setattr__(self, "_edition", review(own))
 
     def __repr__(self) -> str:
         return construction(self)

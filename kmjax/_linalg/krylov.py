@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from matfree.decomp import tridiag_sym
 
+from kmjax._linalg.special import polar
 from kmjax._runtime.precision import epsilon, is_single
 from kmjax._runtime.transforms import safe_rsqrt
 
@@ -85,8 +86,8 @@ def conjugate_gradients(
         aim, limit = tolerance / 2, tolerance
 
     def solve(multiply: Product, B: Array) -> tuple[Array, Array]:
-        sizes = jnp.linalg.norm(B, axis=0)
-        unit = B / jnp.where(sizes > 0, sizes, 1)
+        sizes, directions = polar(B.T)
+        unit = directions.T
         precondition = lambda V: R.root(R.root_transposed(V))
         X, _ = jax.scipy.sparse.linalg.cg(
             multiply, unit, tol=0, atol=aim, maxiter=max_steps, M=precondition

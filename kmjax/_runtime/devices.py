@@ -18,34 +18,76 @@ _mesh = jax.make_user_context(None)
 @contextlib.contextmanager
 def spread_over(mesh: Mesh | None) -> Iterator[None]:
     """Make the operations inside run on all devices of `mesh`, or on one for None."""
-    if mesh is not None:
-        if not isinstance(mesh, Mesh):
-            raise TypeError(f"mesh must be a Mesh, as from jax.make_mesh, got {mesh!r}.")
-        mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a Mesh, as from jax.make_mesh, got {mesh!r}.")
     with _mesh(mesh):
         yield
 
 
 def current_mesh() -> Mesh | None:
     """The mesh of `spread_over`, with axes on which the compiler chooses the layouts."""
-    return _mesh.value
+    return None if _mesh.value is None else _automatic(_mesh.value)
+
+
+def _automatic(mesh: Mesh) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def _explicit_mesh(x: Any) -> Any:
+    """The mesh of `x`, if that has explicit axes. A tracer's is abstract."""
+    if not isinstance(x, Array):
+        return None
+    sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
+    return (
+        sharding.mesh
+        if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes
+        else None
+    )
 
 
 def run_on_mesh(fn: Callable[[Any], T], arrays: Any) -> T:
-    """`fn(arrays)` on the current mesh, wherever the arrays lay before."""
-    if (mesh := current_mesh()) is None:
-        return fn(arrays)
+    """`fn(arrays)` on the current mesh, or else on that of the arrays, wherever they lay before.
+
+    Inside, the compiler chooses all layouts. The results lie on the mesh as the user made it.
+    """
     if jax.sharding.get_abstract_mesh().explicit_axes:
         return jax.sharding.auto_axes(fn, out_sharding=PartitionSpec())(arrays)
+    found = next(filter(None, map(_explicit_mesh, jax.tree.leaves(arrays))), None)
+    if (given := _mesh.value or found) is None:
+        return fn(arrays)
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays))
+    if found is not None and is_traced:
+        with jax.sharding.use_abstract_mesh(found.abstract_mesh):
+            return jax.sharding.auto_axes(fn, out_sharding=PartitionSpec())(arrays)
+    mesh = _automatic(given)
 
     def place(x: Any) -> Any:
         # The compiler places a tracer itself. Moving one would move its gradient back across hosts.
-        if isinstance(x, jax.core.Tracer) and not jax.typeof(x).sharding.mesh.explicit_axes:
+        if isinstance(x, jax.core.Tracer):
             return x
-        return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
+        with jax.enable_x64(True):
+            return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
+
+    def give_back(x: Array) -> Array:
+        spec = (
+            PartitionSpec()
+            if isinstance(x, jax.core.Tracer)
+            else getattr(x.sharding, "spec", PartitionSpec())
+        )
+        with jax.enable_x64(True):
+            return jax.device_put(x, NamedSharding(given, spec))
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return fn(jax.tree.map(place, arrays))
+        result = fn(jax.tree.map(place, arrays))
+    is_inner = jax.sharding.get_abstract_mesh().auto_axes
+    return result if is_inner or not given.explicit_axes else jax.tree.map(give_back, result)
+
+
+def gathered(x: Array) -> Array:
+    """`x`, whole on every device, so that it combines with an array of any layout."""
+    if (mesh := current_mesh()) is None:
+        return x
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec()))
 
 
 def device_count() -> int:

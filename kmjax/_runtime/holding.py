@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kmjax._runtime.editions import Stamp, review, stamp
 from kmjax._runtime.precision import float_type, rounded, to_device, unrounded
 
 T = TypeVar("T")
@@ -26,9 +27,17 @@ Held = Any  # a tree that `hold` or `pin` has made
 
 
 class Static(eqx.Module):
-    """A leaf that is no array, such as a function, kept in the structure of the tree."""
+    """A leaf that is no array, such as a function, kept in the structure of the tree.
+
+    Its stamp records what it reads, so that holding it again after a change gives a new structure.
+    """
 
     value: Any = eqx.field(static=True)
+    stamp: Stamp | None = eqx.field(static=True, repr=False)
+
+    def __init__(self, value: Any):
+        self.value = value
+        self.stamp = stamp(value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.value(*args, **kwargs)
@@ -131,7 +140,23 @@ def _hide(tree: PyTree, hide_floats: Callable[[Any], Any]) -> Held:
             return hide_floats(x)
         return Encoded(x) if isinstance(x, jax.core.Tracer) else Pinned(x)
 
-    return jax.tree.map(leaf, tree, is_leaf=lambda x: isinstance(x, functools.partial))
+    held = jax.tree.map(leaf, tree, is_leaf=lambda x: isinstance(x, functools.partial))
+    review(nodes(held))
+    return held
+
+
+def nodes(tree: Held, is_whole: Callable[[Any], bool] = lambda _: False) -> list[Any]:
+    """The nodes and leaves of `tree`, without each `Static` and each node that `is_whole`."""
+    found = []
+
+    def visit(x: Any) -> bool:
+        if isinstance(x, Static) or is_whole(x):
+            return True
+        found.append(x)
+        return False
+
+    jax.tree.leaves(tree, is_leaf=visit)
+    return found
 
 
 def require_function(fn: T, name: str) -> T:

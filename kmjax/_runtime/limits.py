@@ -1,8 +1,10 @@
-"""The guard that refuses work too large for the devices, before anything is allocated."""
+"""The guard that refuses work beyond memory or a stated size, before anything is allocated."""
 
+import functools
 import math
 import operator
 import os
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,6 +12,13 @@ from jax.typing import DTypeLike
 
 from kmjax._runtime.devices import current_mesh, device_count
 from kmjax._runtime.precision import float_type
+
+# Where Linux states the memory limit of a container, in its newer and its older form.
+_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
+
+class TooLarge(ValueError):
+    """The work is beyond the memory of the devices, or beyond a stated size."""
 
 
 def positive_integer(value: int, name: str) -> int:
@@ -25,9 +34,25 @@ def _memory() -> float:
         return stats.get("bytes_limit", math.inf) * device_count()
     mesh = current_mesh()
     hosts = 1 if mesh is None else len({device.process_index for device in mesh.devices.flat})
+    return hosts * _host_memory()
+
+
+@functools.cache
+def _host_memory() -> float:
     if not hasattr(os, "sysconf"):
         return math.inf
-    return hosts * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    stated = (Path(name).read_text().strip() for name in _CONTAINER_LIMITS if Path(name).exists())
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(text) for text in stated if text.isdigit())])
+
+
+def require_size(
+    size: int, most: int, what: str, remedy: str, error: type[TooLarge] = TooLarge
+) -> None:
+    """Refuse work whose `size`, which `what` names, is above a stated limit."""
+    if size > most:
+        shown = f"{size:,}" if size < 10**18 else f"about 1e{math.log10(size):.0f}"
+        raise error(f"{what} is {shown}, which is too large: the limit is {most:,}. {remedy}")
 
 
 def require_memory(
@@ -36,7 +61,7 @@ def require_memory(
     """Refuse work that needs `copies` arrays of `shape` at once, by default working floats."""
     needed = copies * math.prod(shape) * np.dtype(dtype or float_type()).itemsize
     if needed > _memory():
-        raise ValueError(
+        raise TooLarge(
             f"{what} is {' x '.join(map(str, shape))} and needs {needed / 1e9:,.1f} GB, but the "
             f"device has {_memory() / 1e9:,.1f} GB. {remedy}"
         )

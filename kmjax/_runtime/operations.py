@@ -10,7 +10,9 @@ import jax.numpy as jnp
 
 from kmjax._runtime.checks import Check, checked, collect, report
 from kmjax._runtime.devices import run_on_mesh
-from kmjax._runtime.holding import Pinned, decode
+from kmjax._runtime.editions import keyed_on, retire_if_stale, review
+from kmjax._runtime.holding import Pinned, Static, decode, nodes
+from kmjax._runtime.limits import require_memory
 from kmjax._runtime.precision import in_float64, in_working_precision, with_all_digits
 from kmjax._runtime.transforms import concrete
 
@@ -37,12 +39,23 @@ def float64_operation(fn: Callable[P, T]) -> Callable[P, T]:
     return functools.wraps(fn)(_compiled(in_float64(fn), fn.__name__, with_all_digits))
 
 
+def _note_changes(tree: Any) -> None:
+    """Before `tree` is traced, record which of its code has changed since it was held."""
+    review(nodes(tree))
+    for x in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Static)):
+        if isinstance(x, Static):
+            retire_if_stale(x.value, x.stamp)
+
+
 def _compiled(fn: Callable[..., T], name: str, admit: Callable[[Any], Any]) -> Callable[..., T]:
     def run(traced: list[Any], static: tuple[Any, ...], structure: Any) -> Any:
         leaves = [s if t is None else t for t, s in zip(traced, static, strict=True)]
         args, kwargs = decode(jax.tree.unflatten(structure, leaves))
+        _note_changes((args, kwargs))
         with jax.default_matmul_precision("highest"):
             result, checks = collect(lambda: fn(*args, **kwargs))
+        for x in filter(eqx.is_inexact_array, jax.tree.leaves(result)):
+            require_memory(x.shape, "The result", "Work on fewer points at a time.", dtype=x.dtype)
         return result, checks, jnp.array([check.ok for check in checks], bool).all()
 
     run.__name__ = name
@@ -51,12 +64,20 @@ def _compiled(fn: Callable[..., T], name: str, admit: Callable[[Any], Any]) -> C
     @checked
     def call(*args: Any, **kwargs: Any) -> T:
         checks: list[Check]
-        leaves, structure = jax.tree.flatten((args, kwargs), lambda x: isinstance(x, Pinned))
+        others: list[Any] = []
+        held: list[Static] = []
+
+        def is_pinned(x: Any) -> bool:
+            (held if type(x) is Static else others).append(x)
+            return type(x) is Pinned
+
+        leaves, structure = jax.tree.flatten((args, kwargs), is_pinned)
         leaves = [leaf.array if isinstance(leaf, Pinned) else leaf for leaf in leaves]
         is_traced = [eqx.is_array(leaf) or isinstance(leaf, float) for leaf in leaves]
         traced = [admit(x) if flag else None for x, flag in zip(leaves, is_traced, strict=True)]
         static = tuple(None if flag else x for x, flag in zip(leaves, is_traced, strict=True))
-        result, checks, ok = run_on_mesh(lambda xs: compiled(xs, static, structure), traced)
+        with keyed_on(others, (x.stamp for x in held)):
+            result, checks, ok = run_on_mesh(lambda xs: compiled(xs, static, structure), traced)
         # One flag stands for all, so that a sound call costs one read from the device.
         if checks and not concrete(ok):
             report(checks)

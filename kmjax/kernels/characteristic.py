@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._linalg.distances import Coordinates, difference, reduce_coordinates
+from kmjax._linalg.near import uncancelled
 from kmjax._linalg.special import magnitude
 from kmjax._runtime.holding import Held, hold_function, release
 from kmjax._runtime.operations import operation
@@ -86,15 +87,22 @@ class _Bochner(Stationary):
     def diagonal(self, A: Any) -> Array:
         return super().diagonal(A[0])
 
-    def block(self, A: Any, B: Any) -> Array:
-        psi = self._function()
+    def _value(self, u: Array, cusps: Cusps) -> Array:
+        # Of u and -u, psi always sees the same one, so its roundings are symmetric too.
+        u = jnp.where(u[jnp.argmax(u != 0)] < 0, -u, u) / self.lengthscale
+        at_cusp = (cusps.found > 0) & jnp.all(u == 0)
+        return jnp.where(at_cusp, 1, self._function()(jnp.where(at_cusp, 1, u)))
 
+    def block(self, A: Any, B: Any) -> Array:
+        return pairwise(lambda a, b: self._value(difference(a[0], b[0]), a[1]), A, B)
+
+    def squared_distances(self, A: Any, B: Any) -> Array:
         def entry(a: Any, b: Any) -> Array:
-            u = difference(a[0], b[0]) / self.lengthscale
-            # Of u and -u, psi always sees the same one, so its roundings are symmetric too.
-            u = jnp.where(u[jnp.argmax(u != 0)] < 0, -u, u)
-            at_cusp = (a[1].found > 0) & jnp.all(u == 0)
-            return jnp.where(at_cusp, 1, psi(jnp.where(at_cusp, 1, u)))
+            u = difference(a[0], b[0])
+            # psi(0) need only be 1 up to the rounding of its own constants.
+            peak = self._value(jnp.zeros_like(u), a[1])
+            squares = lambda stretch: 2 * (peak - self._value(stretch * u, a[1]))
+            return uncancelled(squares, peak, jnp.any(u != 0))
 
         return pairwise(entry, A, B)
 
@@ -135,7 +143,16 @@ class _Polya(Separable):
         return jnp.where(u == 0, 1, jnp.where(jnp.isnan(u), jnp.nan, _profile(self.g)(t)))
 
     def drop(self, u: Array, *params: Array) -> Array:
-        return 1 - self.factor(u, *params)
+        peak = jax.lax.stop_gradient(_profile(self.g)(jnp.zeros(())))
+        peak = jnp.where(jnp.isfinite(peak), peak, 1)
+
+        def one(u: Array, lengthscale: Array) -> Array:
+            drop = lambda stretch: jnp.where(
+                u == 0, 0, peak - self.factor(stretch * u, lengthscale)
+            )
+            return uncancelled(drop, peak, u != 0)
+
+        return jnp.vectorize(one)(u, *params)
 
 
 def _profile(g: Held) -> Callable[[Array], Array]:

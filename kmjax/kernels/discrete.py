@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sized, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from kmjax._linalg.distances import Coordinates, reduce_coordinates
 from kmjax._linalg.monomials import outer
 from kmjax._runtime.checks import require_rows
 from kmjax._runtime.island import on_island
+from kmjax._runtime.limits import require_memory
 from kmjax.data.batches import Batch
 from kmjax.data.points import vectors
 from kmjax.kernel import Kernel
@@ -102,6 +103,10 @@ def indicators(sets: Iterable[Iterable[Hashable]], universe: Iterable[Any] | Non
     """
     members = [set(items.tolist() if hasattr(items, "tolist") else items) for items in sets]
     items: Any = set().union(*members) if universe is None else universe
+    if isinstance(items, Sized):
+        # Each item of the universe also takes about 100 bytes while it is given its column.
+        shape, remedy = (len(members) + 100, len(items)), "Leave out the items that no set holds."
+        require_memory(shape, "The table of indicators", remedy, dtype=bool)
     if isinstance(items, set | frozenset):
         try:
             items = sorted(items)

@@ -11,6 +11,7 @@ from jax import Array
 from kmjax._linalg.arithmetic import Scaled
 from kmjax._linalg.monomials import monomials
 from kmjax._linalg.special import root
+from kmjax._runtime.limits import require_size
 from kmjax._runtime.transforms import nan_unless
 from kmjax.algebra import Composite
 from kmjax.data.batches import Batch
@@ -19,9 +20,12 @@ from kmjax.params.domains import NON_NEGATIVE, Mark, number, unwrap
 from kmjax.params.printing import call
 from kmjax.plans.base import Embedding, Plan, Traits, separation
 from kmjax.plans.combined import Combined
+from kmjax.plans.widened import widened
 
 # Above this degree, a polynomial in the kernel of ordinary data may overflow float32.
 _SAFE_DEGREE = 4
+# Each coefficient is a step of the compiled code, and this many take seconds to compile.
+_MOST_COEFFICIENTS = 256
 
 
 def _coefficients(values: Any) -> Any:
@@ -39,6 +43,8 @@ class Polynomial(Composite):
             raise ValueError(
                 f"coefficients must be a list of numbers, constant term first, got shape {shape}."
             )
+        remedy = "Cut the series short, or use km.exp."
+        require_size(shape[0], _MOST_COEFFICIENTS, "The number of coefficients", remedy)
 
     def __repr__(self) -> str:
         apart = isinstance(self.coefficients, tuple)
@@ -107,7 +113,9 @@ class Exponential(Combined):
         return jnp.exp(high) * (jnp.square(jnp.expm1(-spread)) + turned)
 
     def normalized(self) -> Plan:
-        return _Gaussian(self.parts[0], self.rate)
+        plan = _Gaussian(self.parts[0], self.rate)
+        # Only a stationary plan keeps the digits of points far from the origin by itself.
+        return plan if plan.traits.stationary else widened(plan)
 
 
 class _Gaussian(Plan):

@@ -14,6 +14,7 @@ from kmjax._linalg.arithmetic import Scaled
 from kmjax._linalg.special import polar, root
 from kmjax._runtime.checks import require_rows
 from kmjax._runtime.holding import Held, release
+from kmjax._runtime.limits import require_memory
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import epsilon, in_float64
 from kmjax._runtime.tiling import count, map_tiles, pairwise, take
@@ -133,6 +134,8 @@ class _Profiles(eqx.Module):
         `in_logs` says that the kernel integrates these, and not the likelihoods themselves.
         """
         thetas = plain(release(self.quadrature.thetas))
+        what, remedy = "The matrix of log-likelihoods", "Use fewer points, or fewer km.Nodes."
+        require_memory((count(X), count(thetas)), what, remedy, copies=2)
         # The points are checked at one node, in the types in which the log-density takes it.
         X = plain(X)
         usable = lambda theta: (theta, Model(self.log_density, theta).log_probs(X))

@@ -6,12 +6,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from kmjax._linalg.monomials import MOST_FEATURES
 from kmjax._linalg.whitening import whiten_matrix
 from kmjax._runtime.checks import checked, require_finite
 from kmjax._runtime.holding import Held, pin, release, require_key
-from kmjax._runtime.limits import positive_integer
+from kmjax._runtime.limits import positive_integer, require_memory, require_size
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Wide, callers_type, in_working_precision
 from kmjax._runtime.tiling import count, map_tiles, take
@@ -24,6 +26,19 @@ from kmjax.params.domains import reference
 from kmjax.params.printing import call
 from kmjax.plans.base import Plan, Traits
 from kmjax.plans.features import Features
+
+
+def feature_number(num_features: int) -> int:
+    """The argument `num_features`, checked."""
+    number = positive_integer(num_features, "num_features")
+    require_size(number, MOST_FEATURES, "num_features", "A few thousand usually serve.")
+    return number
+
+
+def require_room_for_features(points: int, number: int) -> None:
+    """Refuse `number` random features of that many points, unless they fit in memory."""
+    remedy = "Lower num_features, or use fewer points."
+    require_memory((points, number), "The matrix of features", remedy, copies=2)
 
 
 class RandomFeatures(Kernel):
@@ -53,6 +68,7 @@ class _Waves(Features):
             )
         if self.dim is not None and self.dim != (found := vectors(X).shape[1]):
             raise ValueError(f"The features are for dim={self.dim}, but points have {found}.")
+        require_room_for_features(count(X), self.number)
         pairs, odd = divmod(self.number, 2)
         draw, shift = jax.random.split(self.key)
         amplitudes, angles = spectrum(draw, pairs + odd, X)
@@ -69,7 +85,7 @@ def random_features(k: Kernel, key: Array, num_features: int, dim: int | None = 
     `k` may be built by any rule but `exp` and `polynomial`, and its hyperparameters stay trainable.
     `dim`, if given, is the number of coordinates that points must have.
     """
-    number = positive_integer(num_features, "num_features")
+    number = feature_number(num_features)
     approximation = RandomFeatures(as_kernel(k), number, dim, pin(require_key(key)))
     if dim is not None:
         point = jnp.zeros((1, positive_integer(dim, "dim")))
@@ -118,6 +134,8 @@ class _OnLandmarks(Features):
         return super().traits._replace(smooth=self.inner.traits.smooth)
 
     def embed(self, X: Batch) -> Array:
+        shape = count(X), len(self.whitener)
+        require_memory(shape, "The matrix of features", "Lower the rank, or use fewer points.")
         A, Z = self.inner.embed(match(X, self.landmarks)), self.inner.embed(self.landmarks)
         tile = lambda A: self.inner.block(A, Z) @ self.whitener
         return map_tiles(tile, A, rows_per_tile(len(self.whitener)))
@@ -131,7 +149,11 @@ def nystrom(k: Kernel, X: Any, rank: int) -> Kernel:
     """
     if not count(X := as_batch(X)):
         raise ValueError("nystrom needs at least one point.")
-    return Nystrom(k, pin(_landmarks(as_kernel(k), X, positive_integer(rank, "rank"))))
+    rank = min(positive_integer(rank, "rank"), count(X))
+    # The matrix, its eigenvectors, their workspace and the inverse root are held together.
+    what = "The Gram matrix of the landmarks"
+    require_memory((rank, rank), what, "Lower the rank.", copies=6, dtype=np.float64)
+    return Nystrom(k, pin(_landmarks(as_kernel(k), X, rank)))
 
 
 @on_plans

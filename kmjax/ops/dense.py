@@ -11,7 +11,7 @@ from kmjax._runtime.limits import require_memory
 from kmjax._runtime.tiling import count
 from kmjax._runtime.transforms import safe_sqrt
 from kmjax.data.batches import Batch, as_batch, as_batches
-from kmjax.kernel import Kernel, as_kernel, on_plans
+from kmjax.kernel import Kernel, as_kernel, on_float64_plans, on_plans
 from kmjax.plans.base import Plan, embed_pair, require_features
 
 
@@ -35,15 +35,18 @@ def features(k: Kernel, X: Any) -> Array:
 
 
 def distance(k: Kernel, X: Any, Y: Any = None) -> Array:
-    """The matrix of `sqrt(k(x, x) + k(y, y) - 2 k(x, y))`: the distance between feature vectors."""
-    return _distance(as_kernel(k), *dense_batches(X, Y))
+    """The matrix of `sqrt(k(x, x) + k(y, y) - 2 k(x, y))`: the distance between feature vectors.
+
+    It is computed in float64, since the features of near points share most of their digits.
+    """
+    return _distance(as_kernel(k), *dense_batches(X, Y, copies=3))
 
 
-def dense_batches(X: Any, Y: Any) -> tuple[Batch, Batch | None]:
-    """`as_batches`, refused if a matrix over them cannot fit in memory."""
+def dense_batches(X: Any, Y: Any, copies: int = 1) -> tuple[Batch, Batch | None]:
+    """`as_batches`, refused if that many `copies` of a matrix over them cannot fit in memory."""
     X, Y = as_batches(X, Y)
     remedy = "km.matvec and km.solve work with it without holding it."
-    require_memory((count(X), count(X if Y is None else Y)), "The Gram matrix", remedy)
+    require_memory((count(X), count(X if Y is None else Y)), "The Gram matrix", remedy, copies)
     return X, Y
 
 
@@ -64,7 +67,7 @@ def _features(plan: Plan, X: Batch) -> Array:
     return plan.features(plan.embed(X))
 
 
-@on_plans
+@on_float64_plans
 def _distance(plan: Plan, X: Batch, Y: Batch | None) -> Array:
     squares = plan.squared_distances(*embed_pair(plan, X, Y))
     return safe_sqrt(squares * (1 - jnp.eye(len(squares))) if Y is None else squares)

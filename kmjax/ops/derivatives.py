@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._runtime.checks import checked, require
+from kmjax._runtime.limits import require_memory
 from kmjax._runtime.precision import Wide, in_float64, is_wide
+from kmjax._runtime.tiling import count
 from kmjax._runtime.transforms import tangent_only
 from kmjax.data.batches import Batch, as_batches
 from kmjax.data.points import coordinates
@@ -57,6 +59,8 @@ def require_smooth(plan: Plan, A: Embedding, who: str) -> None:
 @on_plans
 def _gradient_gram(plan: Plan, X: Batch, Y: Batch | None) -> Array:
     origin = jnp.zeros(coordinates(X).high.shape[1])
+    shape = count(X), len(origin), count(X if Y is None else Y), len(origin)
+    require_memory(shape, "The result of gradient_gram", "Take fewer points at a time.", copies=2)
     # The checks in `embed` cannot report from inside a derivative, so they also run here.
     A, B = embed_pair(plan, X, Y)
     require_smooth(plan, A, "gradient_gram")

@@ -17,7 +17,7 @@ def log_gram(k: Kernel, X: Any, Y: Any = None) -> Array:
 
     It is `-inf` where the kernel is 0, and a negative value is an error.
     """
-    return _log_gram(as_kernel(k), *dense_batches(X, Y))
+    return _log_gram(as_kernel(k), *dense_batches(X, Y, copies=2))
 
 
 @on_plans

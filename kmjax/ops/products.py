@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kmjax._linalg.monomials import TooManyFeatures
-from kmjax._runtime.devices import device_count, map_devices
+from kmjax._runtime.devices import device_count, gathered, map_devices
+from kmjax._runtime.limits import TooLarge
 from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.tiling import count, map_tiles, stack_tiles, sum_tiles, take
 from kmjax.data.batches import Batch, Table, as_batch, as_batches
@@ -33,7 +33,7 @@ def matvec(k: Kernel, X: Any, V: Any, Y: Any = None, *, mesh: Mesh | None = None
 
 @on_plans
 def _matvec(plan: Plan, X: Batch, Y: Batch | None, V: Batch) -> Array:
-    return shaped_like(multiply(plan, *embed_pair(plan, X, Y), vectors(V)), V)
+    return gathered(shaped_like(multiply(plan, *embed_pair(plan, X, Y), vectors(V)), V))
 
 
 def as_columns(V: Any, X: Batch, name: str) -> Batch:
@@ -54,13 +54,11 @@ def shaped_like(result: Array, V: Batch) -> Array:
 
 def feature_count(plan: Plan, A: Embedding) -> float:
     """How many features a plan has, maybe infinitely many, without building any."""
+    if not plan.traits.use_features:
+        return math.inf
     try:
-        return (
-            jax.eval_shape(lambda: plan.features(A)).shape[1]
-            if plan.traits.use_features
-            else math.inf
-        )
-    except TooManyFeatures:
+        return jax.eval_shape(lambda: plan.features(take(A, slice(1)))).shape[1]
+    except TooLarge:
         return math.inf
 
 

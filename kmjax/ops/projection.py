@@ -10,11 +10,12 @@ from jax import Array
 
 from kmjax._runtime.checks import checked
 from kmjax._runtime.holding import Held, pin, release, require_key
-from kmjax._runtime.limits import positive_integer
+from kmjax._runtime.limits import require_memory
 from kmjax._runtime.policy import rows_held, rows_per_tile
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax.data.batches import Batch
 from kmjax.kernel import Kernel, as_kernel, on_plans
+from kmjax.ops.approximations import feature_number, require_room_for_features
 from kmjax.params.domains import reference
 from kmjax.params.printing import call
 from kmjax.plans.base import Plan, Traits, require_features
@@ -65,6 +66,9 @@ class _Sketched(Features):
     def embed(self, X: Batch) -> Array:
         inner, A = self.inner, self.inner.embed(X)
         width = jax.eval_shape(lambda: inner.features(take(A, slice(1)))).shape[1]
+        require_room_for_features(count(X), self.number)
+        tile_shape = min(count(X), rows_per_tile(width)), width
+        require_memory(tile_shape, "A tile of the features to project", "Use km.nystrom.", copies=2)
         shape = math.ceil(width / self.number), self.number + _COPIES
         sketch = functools.partial(
             _sketch, jax.random.bits(self.key, shape, jnp.uint32), self.number
@@ -85,4 +89,4 @@ def project(k: Kernel, key: Array, num_features: int) -> Kernel:
     """
     check = on_plans(lambda plan: require_features(plan, "project"))
     jax.eval_shape(lambda: check(as_kernel(k)))
-    return Projection(k, positive_integer(num_features, "num_features"), pin(require_key(key)))
+    return Projection(k, feature_number(num_features), pin(require_key(key)))

@@ -11,6 +11,8 @@ from jax.sharding import Mesh
 
 from kmjax._linalg import krylov
 from kmjax._runtime.checks import require, require_finite
+from kmjax._runtime.devices import gathered
+from kmjax._runtime.limits import require_memory
 from kmjax._runtime.precision import USE_X64, epsilon, is_single
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import fixed
@@ -53,9 +55,12 @@ class Iterative:
 
 def factor_greedily(plan: Plan, A: Embedding, rank: int) -> tuple[Array, Array, Array]:
     """The pivoted Cholesky factor of a plan on an embedded batch."""
+    rank = min(rank, count(A))
+    # The factor, and the copy and the basis of its singular value decomposition.
+    require_memory((rank, count(A)), "The low-rank factor", "Lower the rank.", copies=3)
     plan, A = fixed((plan, A))
     column = lambda pivot: plan.block(take(A, pivot[None]), A)[0]
-    return krylov.pivoted_cholesky(column, plan.diagonal(A), min(rank, count(A)))
+    return krylov.pivoted_cholesky(column, plan.diagonal(A), rank)
 
 
 class MatrixFree(eqx.Module):
@@ -93,6 +98,8 @@ class MatrixFree(eqx.Module):
         """A stochastic estimate, whose derivatives are estimated from the same probes."""
         R, settings = self.preconditioner, self.settings
         shape = (count(self.points), settings.probes)
+        basis = (*shape, min(settings.lanczos_steps, shape[0]))
+        require_memory(basis, "The Lanczos basis", "Lower probes or lanczos_steps in km.Iterative.")
         signs = jax.random.rademacher(jax.random.key(settings.seed), shape, self.noise.dtype)
         still = fixed(self)
         value, settled = krylov.lanczos_log_determinant(
@@ -154,4 +161,5 @@ def _solve(plan: Plan, X: Batch, b: Batch, noise: Any, method: Iterative) -> Arr
     A = plan.embed(X)
     require_finite(B, "b")
     require_finite(plan.diagonal(A), "The kernel")
-    return shaped_like(MatrixFree.build(plan, A, noise_vector(noise, len(B)), method).solve(B), b)
+    system = MatrixFree.build(plan, A, noise_vector(noise, len(B)), method)
+    return gathered(shaped_like(system.solve(B), b))

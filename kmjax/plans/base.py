@@ -135,7 +135,7 @@ class Plan(eqx.Module):
 
     def mapped_features(self, A: Embedding, linear: RowMap) -> Array:
         """`linear(features(A))` for a linear map of each row, without holding all the features."""
-        width = jax.eval_shape(self.features, A).shape[1]
+        width = jax.eval_shape(self.features, take(A, slice(1))).shape[1]
         return map_tiles(lambda A: linear(self.features(A)), A, rows_per_tile(width))
 
     def terms(self, A: Embedding, B: Embedding) -> list[Term] | None:

@@ -15,8 +15,9 @@ from jax import Array
 
 from kmjax._linalg.arithmetic import Scaled
 from kmjax._linalg.distances import Coordinates, squared_distances
-from kmjax._linalg.monomials import monomials, outer
+from kmjax._linalg.monomials import MOST_DEGREE, monomials, outer
 from kmjax._linalg.special import root
+from kmjax._runtime.limits import require_size
 from kmjax._runtime.tiling import count, take
 from kmjax.data.batches import Batch
 from kmjax.data.points import coordinates
@@ -219,12 +220,15 @@ class Power(Combined):
         return total
 
     def features(self, A: Embedding) -> Array:
-        return monomials(self.parts[0].features(A[0]), self.exponent)[-1]
+        F = self.parts[0].features(A[0])
+        return self.combine([F]) if F.shape[1] == 1 else monomials(F, self.exponent)[-1]
 
     def normalized(self) -> Plan:
         return dataclasses.replace(self, parts=(normalize(self.parts[0]),))
 
     def waves(self, key: Array, number: int, X: Batch) -> Waves:
+        remedy = "Approximate the power with km.nystrom."
+        require_size(self.exponent, MOST_DEGREE, "The exponent under random_features", remedy)
         return Product(self.parts * self.exponent).waves(key, number, X)
 
 

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
+from kmjax._linalg.near import uncancelled
 from kmjax._runtime.tiling import pairwise
 from kmjax.data.batches import Batch
 from kmjax.data.calling import apply, scalar
@@ -21,6 +24,21 @@ class Pairwise(Plan):
 
     def block(self, A: Points, B: Points) -> Array:
         return pairwise(self._entry, A, B)
+
+    def squared_distances(self, A: Points, B: Points) -> Array:
+        def entry(s: Points, t: Points) -> Array:
+            def squares(stretch: Array) -> Array:
+                is_real = lambda x: jnp.issubdtype(x.dtype, jnp.floating)
+                move = lambda a, b: b + (stretch - 1) * (b - a) if is_real(a) and is_real(b) else b
+                end = jax.tree.map(move, s, t)
+                return (own + self._entry(end, end)) - 2 * self._entry(s, end)
+
+            own = self._entry(s, s)
+            differs = jax.tree.leaves(jax.tree.map(lambda a, b: jnp.any(a != b), s, t))
+            return uncancelled(squares, own, jnp.stack(differs).any())
+
+        same_form = jax.tree.map(lambda x: x.shape[1:], A) == jax.tree.map(lambda x: x.shape[1:], B)
+        return pairwise(entry, A, B) if same_form else super().squared_distances(A, B)
 
     def _entry(self, s: Points, t: Points) -> Array:
         cls = type(self.kernel)

@@ -10,6 +10,7 @@ from jax import Array
 from kmjax._linalg.arithmetic import Scaled
 from kmjax._linalg.distances import Coordinates, reduce_coordinates, squared_distances
 from kmjax._runtime.checks import require
+from kmjax._runtime.limits import require_memory
 from kmjax._runtime.precision import USE_X64, epsilon
 from kmjax._runtime.transforms import nan_unless
 from kmjax.data.batches import Batch
@@ -50,7 +51,9 @@ class Stationary(Plan):
 
     def waves(self, key: Array, number: int, X: Batch) -> Waves:
         points = self.embed(X).high
-        frequencies = self.frequencies(key, (number, points.shape[1]))
+        shape = number, points.shape[1]
+        require_memory(shape, "The matrix of frequencies", "Lower num_features.", copies=2)
+        frequencies = self.frequencies(key, shape)
         typical = jnp.nan_to_num(jnp.abs(points)) @ jnp.median(jnp.abs(frequencies), axis=0)
         require(
             typical * epsilon() < _PHASE_ERROR,

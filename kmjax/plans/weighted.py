@@ -5,12 +5,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._linalg.arithmetic import Scaled, Separation
+from kmjax._runtime.checks import require
 from kmjax._runtime.tiling import take
 from kmjax._runtime.transforms import any_mapped, nan_unless, safe_rsqrt
 from kmjax.data.batches import Batch
 from kmjax.plans.base import Embedding, Plan, Traits, Waves, separation
+from kmjax.plans.widened import widened
 
 WithWeights = tuple[Scaled, Embedding]
+# Float64 rounds a logarithm of this size by 2e-5.
+_LARGEST_LOG = 1e11
 
 
 class Weighted(Plan):
@@ -86,11 +90,28 @@ class _Normalized(Weighted):
 
     def weights(self, X: Batch, A: Embedding) -> Scaled:
         if self.in_logs:
-            size = self.inner.log_diagonal(A)
-            return Scaled(safe_rsqrt(size.mantissa), -size.exponent / 2)
+            weights = self._weighed_again(A)[0]
+            logs = jnp.where(jnp.isfinite(weights.exponent), 2 * jnp.abs(weights.exponent), 0)
+            require(
+                logs < _LARGEST_LOG,
+                "normalize meets a kernel whose diagonal has a logarithm of size {:.2g}, where "
+                "rounding swamps the result. Scale or centre the points.",
+                logs.max(initial=0),
+            )
+            return weights
         diagonal = self.inner.diagonal(A)
         valid = (diagonal >= 0) & (diagonal < jnp.inf)
         return Scaled(safe_rsqrt(diagonal), jnp.where(valid, jnp.zeros(()), jnp.nan))
+
+    def _weighed_again(self, A: Embedding) -> WithWeights:
+        size = self.inner.log_diagonal(A)
+        return Scaled(safe_rsqrt(size.mantissa), -size.exponent / 2), A
+
+    def log_block(self, A: WithWeights, B: WithWeights) -> Scaled:
+        if self.in_logs:
+            # Huge logarithms, and their derivatives, then cancel before anything is rounded.
+            A, B = self._weighed_again(A[1]), self._weighed_again(B[1])
+        return super().log_block(A, B)
 
     def diagonal(self, A: WithWeights) -> Array:
         return jnp.sign(A[0].mantissa) * nan_unless(jnp.isfinite(A[0].exponent))
@@ -106,5 +127,7 @@ def normalize(plan: Plan) -> Plan:
 
     Products and maps hand the work on to their parts, many of which are normalised exactly.
     """
-    own = plan.normalized()
-    return _Normalized(plan) if own is None else own
+    if (own := plan.normalized()) is not None:
+        return own
+    # The logarithms of a huge value and of its weights cancel, which float32 does not survive.
+    return widened(_Normalized(plan)) if plan.traits.leaves_range else _Normalized(plan)

@@ -3,6 +3,7 @@
 With arguments `port rank` it is one of two processes, which meet on loopback.
 """
 
+import functools
 import sys
 
 import jax
@@ -59,4 +60,29 @@ if not sys.argv[1:]:
         shared = jax.device_put(X[:40], jax.P("a"))
         total = jax.jit(lambda X: km.gram(k, X, mesh=mesh).sum())(shared)
     assert_allclose(total, km.gram(k, X[:40]).sum())
+
+    # With x64 off, the float64 stretches run on the mesh too.
+    jax.config.update("jax_enable_x64", False)
+    close = functools.partial(assert_allclose, rtol=1e-3, atol=1e-4)
+    single = lambda tree: jax.tree.map(lambda x: np.asarray(x, "f4"), tree)
+    k, fisher, t = *single((k, fisher)), v[:40].astype("f4")
+    split = jax.device_put(t, jax.NamedSharding(mesh, jax.P("a")))
+    residual = lambda k, y, mesh: km.matvec(km.RBF(k), t, t, mesh=mesh) - y
+    evidence = lambda k, y: km.log_marginal_likelihood(km.RBF(k), y, y, 0.1)
+    for transform in (lambda fn: fn, jax.jit, jax.grad):
+        close(
+            transform(lambda k, y: residual(k, y, mesh).sum())(1.0, split),
+            transform(lambda k, y: residual(k, y, None).sum())(1.0, t),
+        )
+        close(transform(evidence)(1.0, split), transform(evidence)(1.0, t))
+    with jax.set_mesh(mesh):
+        inside = evidence(1.0, split), jax.grad(evidence)(1.0, split)
+    close(inside, jax.value_and_grad(evidence)(1.0, t))
+    close(
+        km.solve(km.RBF(), split, split, 0.1, mesh=mesh) - split, km.solve(km.RBF(), t, t, 0.1) - t
+    )
+    close(km.gram(km.freeze(fisher, mesh=mesh), X), km.gram(fisher, X))
+    wide = km.normalize(km.exp(km.Linear()) + k)
+    close(km.gram(wide, X, mesh=mesh), km.gram(wide, X))
+    close(km.gram(km.RBF(), 1.7e9 + v, mesh=mesh), km.gram(km.RBF(), v))
 print("agreed")

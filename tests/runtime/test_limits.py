@@ -1,0 +1,55 @@
+"""Work beyond memory or a stated size is refused before it is compiled."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import kmjax as km
+from kmjax._runtime import limits
+
+pytestmark = pytest.mark.usefixtures("float32")
+KEY = jax.random.key(0)
+FEW, MANY, WIDE = np.ones((4, 2), "f4"), np.ones(10**5, "f4"), np.ones((2000, 100), "f4")
+evidence = lambda k, X, **options: km.log_marginal_likelihood(k, X, np.ones(len(X)), 0.1, **options)
+normal = lambda mean, x: -((x - mean) ** 2) / 2
+
+REFUSED = {
+    "power": lambda: km.gram(km.Linear() ** 10**9, FEW),
+    "power in an objective": lambda: evidence(km.Linear() ** 10**9, FEW[:, 0]),
+    "power of waves": lambda: km.features(km.random_features(km.RBF() ** 5000, KEY, 8), FEW),
+    "degree": lambda: km.features(km.Linear() ** 5000, FEW),
+    "coefficients": lambda: km.polynomial(km.RBF(), np.ones(10**5)),
+    "gradient_gram": lambda: km.gradient_gram(km.RBF(), WIDE),
+    "features": lambda: km.features(km.Linear() ** 5, WIDE),
+    "features of a product": lambda: km.features(km.Cosine(), WIDE[:, :28]),
+    "features under warp": lambda: km.gram(km.warp(km.RBF(), km.Linear() ** 5), WIDE),
+    "distance": lambda: km.distance(km.RBF(), MANY),
+    "nystrom": lambda: km.nystrom(km.RBF(), MANY, 10**5),
+    "rank": lambda: km.solve(km.RBF(), MANY, MANY, 0.1, method=km.Iterative(rank=10**5)),
+    "probes": lambda: evidence(km.RBF(), FEW, method=km.Iterative(probes=10**10)),
+    "num_features": lambda: km.random_features(km.RBF(), KEY, 10**12),
+    "random features": lambda: km.gram(km.random_features(km.RBF(), KEY, 10**8), WIDE),
+    "project": lambda: km.gram(km.project(km.Linear(), KEY, 10**8), WIDE),
+    "nodes": lambda: km.diag(km.Likelihood(normal, km.Nodes(MANY)), MANY),
+    "scores": lambda: km.score(lambda w, x: x * w.sum(), MANY, MANY),
+    "universe": lambda: km.indicators([{1}], range(10**10)),
+}
+
+
+@pytest.mark.parametrize("call", REFUSED.values(), ids=REFUSED)
+def test_refused(call, monkeypatch):
+    monkeypatch.setattr(limits, "_memory", lambda: 16e9)
+    with pytest.raises(limits.TooLarge):
+        call()
+
+
+def test_a_rank_above_the_number_of_points_is_no_burden():
+    X = np.arange(3.0)
+    assert_allclose(km.diag(km.nystrom(km.RBF(), X, 10**9), X), 1, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_degree_too_high_to_list_takes_the_gram_route():
+    X = np.array([[1.0, 0.0], [0.999, 0.04], [0.0, 1.0]])
+    assert_allclose(km.matvec(km.Linear() ** 500, X, np.ones(3)), ((X @ X.T) ** 500).sum(1), 1e-3)
