@@ -36,8 +36,8 @@ class Kernel(eqx.Module):
     declares one that stays above zero.
     """
 
-    # That of the user's classes in this kernel, so that their own `jit` sees a change in them too.
-    _edition: int = eqx.field(static=True, init=False, repr=False, default=0)
+    # The editions of the user's classes in this kernel, so that their own `jit` sees a change too.
+    _editions: frozenset[int] = eqx.field(static=True, init=False, repr=False, default=frozenset())
 
     # NumPy numbers on the left of an operator defer to the kernel.
     __array_ufunc__ = None
@@ -60,7 +60,7 @@ class Kernel(eqx.Module):
             _hide_functions(self)
         check_concrete(self)
         own = nodes(self, lambda x: isinstance(x, Kernel) and x is not self)
-        object.__setattr__(self, "_edition", review(own))
+        object.__setattr__(self, "_editions", review(own))
 
     def __repr__(self) -> str:
         return construction(self)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.sharding import GSPMDSharding
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
@@ -18,76 +19,75 @@ _mesh = jax.make_user_context(None)
 @contextlib.contextmanager
 def spread_over(mesh: Mesh | None) -> Iterator[None]:
     """Make the operations inside run on all devices of `mesh`, or on one for None."""
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise TypeError(f"mesh must be a Mesh, as from jax.make_mesh, got {mesh!r}.")
+    if mesh is not None:
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"mesh must be a Mesh, as from jax.make_mesh, got {mesh!r}.")
+        mesh = _automatic(mesh)
     with _mesh(mesh):
         yield
 
 
 def current_mesh() -> Mesh | None:
     """The mesh of `spread_over`, with axes on which the compiler chooses the layouts."""
-    return None if _mesh.value is None else _automatic(_mesh.value)
+    return _mesh.value
 
 
 def _automatic(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 
 
-def _explicit_mesh(x: Any) -> Any:
-    """The mesh of `x`, if that has explicit axes. A tracer's is abstract."""
-    if not isinstance(x, Array):
-        return None
-    sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
-    return (
-        sharding.mesh
-        if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes
-        else None
-    )
+def _is_explicit(x: Any) -> bool:
+    """Whether `x` lies on a mesh with explicit axes, as `jax.make_mesh` gives by default."""
+    return isinstance(x, Array) and bool(jax.typeof(x).sharding.mesh.explicit_axes)
 
 
 def run_on_mesh(fn: Callable[[Any], T], arrays: Any) -> T:
     """`fn(arrays)` on the current mesh, or else on that of the arrays, wherever they lay before.
 
-    Inside, the compiler chooses all layouts. The results lie on the mesh as the user made it.
+    Inside, the compiler chooses all layouts.
     """
-    if jax.sharding.get_abstract_mesh().explicit_axes:
-        return jax.sharding.auto_axes(fn, out_sharding=PartitionSpec())(arrays)
-    found = next(filter(None, map(_explicit_mesh, jax.tree.leaves(arrays))), None)
-    if (given := _mesh.value or found) is None:
+    explicit = list(filter(_is_explicit, jax.tree.leaves(arrays)))
+    if (mesh := current_mesh()) is None and not explicit:
         return fn(arrays)
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays))
-    if found is not None and is_traced:
-        with jax.sharding.use_abstract_mesh(found.abstract_mesh):
-            return jax.sharding.auto_axes(fn, out_sharding=PartitionSpec())(arrays)
-    mesh = _automatic(given)
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        return _run_automatically(fn, arrays)
+    if mesh is not None:
+        return _run_replicated(fn, arrays, mesh)
+    if known := [x for x in explicit if not isinstance(x, jax.core.Tracer)]:
+        mesh = _automatic(known[0].sharding.mesh)
+        return gathered(_run_replicated(fn, arrays, mesh), mesh)
+    # A tracer knows the axes of its mesh, but not the devices.
+    with jax.sharding.use_abstract_mesh(jax.typeof(explicit[0]).sharding.mesh):
+        return _run_automatically(fn, arrays)
 
+
+def _run_automatically(fn: Callable[[Any], T], arrays: Any) -> T:
+    # A tracer that names no mesh would get a gradient with the automatic axes.
+    name_mesh = lambda x: jax.reshard(x, PartitionSpec()) if isinstance(x, jax.core.Tracer) else x
+    return jax.sharding.auto_axes(fn, out_sharding=PartitionSpec())(jax.tree.map(name_mesh, arrays))
+
+
+def _run_replicated(fn: Callable[[Any], T], arrays: Any, mesh: Mesh) -> T:
     def place(x: Any) -> Any:
         # The compiler places a tracer itself. Moving one would move its gradient back across hosts.
-        if isinstance(x, jax.core.Tracer):
+        if isinstance(x, jax.core.Tracer) and not _is_explicit(x):
             return x
-        with jax.enable_x64(True):
-            return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
+        if isinstance(x, Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            # JAX sends a key to other hosts only as plain numbers.
+            data = place(jax.random.key_data(x))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
 
-    def give_back(x: Array) -> Array:
-        spec = (
-            PartitionSpec()
-            if isinstance(x, jax.core.Tracer)
-            else getattr(x.sharding, "spec", PartitionSpec())
-        )
-        with jax.enable_x64(True):
-            return jax.device_put(x, NamedSharding(given, spec))
-
+    placed = jax.tree.map(place, arrays)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        result = fn(jax.tree.map(place, arrays))
-    is_inner = jax.sharding.get_abstract_mesh().auto_axes
-    return result if is_inner or not given.explicit_axes else jax.tree.map(give_back, result)
+        return fn(placed)
 
 
-def gathered(x: Array) -> Array:
-    """`x`, whole on every device, so that it combines with an array of any layout."""
-    if (mesh := current_mesh()) is None:
-        return x
-    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec()))
+def gathered(tree: T, mesh: Mesh | None) -> T:
+    """`tree`, whole on each device of `mesh`. Naming no mesh, it combines with arrays on any."""
+    if mesh is None or jax.sharding.get_abstract_mesh().explicit_axes:
+        return tree
+    return jax.device_put(tree, GSPMDSharding.get_replicated(tuple(mesh.devices.flat)))
 
 
 def device_count() -> int:

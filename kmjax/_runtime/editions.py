@@ -71,8 +71,8 @@ def _distinct_code(nodes: Iterable[Any]) -> dict[int, Any]:
     return {id(code): code for node in nodes for code in _code_in(node)}
 
 
-def review(nodes: Iterable[Any]) -> int:
-    """Give a new edition to the code of these nodes that has changed, and return the newest."""
+def review(nodes: Iterable[Any]) -> frozenset[int]:
+    """Give a new edition to the code of these nodes that has changed, and return all it has."""
     found = _distinct_code(nodes)
     for key, code in found.items():
         digest = fingerprint(code).digest
@@ -81,7 +81,7 @@ def review(nodes: Iterable[Any]) -> int:
         elif digest != _digests[key]:
             _editions[key] = next(_counter)
         _digests[key] = digest
-    return max((_editions.get(key, 0) for key in found), default=0)
+    return frozenset(_editions[key] for key in found if key in _editions)
 
 
 def _forget(key: int) -> None:

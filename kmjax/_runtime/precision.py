@@ -70,8 +70,10 @@ def floats(x: Any) -> Array:
 
 def to_device(x: ArrayLike) -> Array:
     """A concrete JAX array with every digit of `x`, inside `jit` too."""
+    if isinstance(x, Array):
+        return x
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        return jax.device_put(x if isinstance(x, Array) else np.array(x))
+        return jax.device_put(np.array(x))
 
 
 def rounded(x: Any) -> Array:

@@ -206,6 +206,8 @@ class _Likelihoods(Plan):
         return _Likelihoods(self.profiles, True)
 
     def embed(self, X: Batch) -> Array:
+        if self.unit:  # The log-likelihoods of a long observation cancel against their norm.
+            return in_float64(_Likelihoods._exponents)(self, X)
         return self.profiles.embed(_Likelihoods._exponents, self, X)
 
     def _exponents(self, X: Batch) -> Array:

@@ -28,12 +28,13 @@ def matvec(k: Kernel, X: Any, V: Any, Y: Any = None, *, mesh: Mesh | None = None
     Parts of `k` with few features cost two thin matmuls. With a `mesh`, its devices share the rows.
     """
     X, Y = as_batches(X, Y)
-    return _matvec(as_kernel(k), X, Y, as_columns(V, X if Y is None else Y, "V"), mesh=mesh)
+    V = as_columns(V, X if Y is None else Y, "V")
+    return gathered(_matvec(as_kernel(k), X, Y, V, mesh=mesh), mesh)
 
 
 @on_plans
 def _matvec(plan: Plan, X: Batch, Y: Batch | None, V: Batch) -> Array:
-    return gathered(shaped_like(multiply(plan, *embed_pair(plan, X, Y), vectors(V)), V))
+    return shaped_like(multiply(plan, *embed_pair(plan, X, Y), vectors(V)), V)
 
 
 def as_columns(V: Any, X: Batch, name: str) -> Batch:

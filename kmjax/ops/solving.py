@@ -150,7 +150,8 @@ def solve(
     """
     X = as_batch(X)
     b = as_columns(b, X, "b")
-    return _solve(as_kernel(k), X, b, number(noise), method or Iterative(), mesh=mesh)
+    solution = _solve(as_kernel(k), X, b, number(noise), method or Iterative(), mesh=mesh)
+    return gathered(solution, mesh)
 
 
 @on_plans
@@ -162,4 +163,4 @@ def _solve(plan: Plan, X: Batch, b: Batch, noise: Any, method: Iterative) -> Arr
     require_finite(B, "b")
     require_finite(plan.diagonal(A), "The kernel")
     system = MatrixFree.build(plan, A, noise_vector(noise, len(B)), method)
-    return gathered(shaped_like(system.solve(B), b))
+    return shaped_like(system.solve(B), b)

@@ -69,7 +69,8 @@ if not sys.argv[1:]:
     split = jax.device_put(t, jax.NamedSharding(mesh, jax.P("a")))
     residual = lambda k, y, mesh: km.matvec(km.RBF(k), t, t, mesh=mesh) - y
     evidence = lambda k, y: km.log_marginal_likelihood(km.RBF(k), y, y, 0.1)
-    for transform in (lambda fn: fn, jax.jit, jax.grad):
+    close(jax.grad(evidence)(1.0, split), jax.grad(evidence)(1.0, t))
+    for transform in (lambda fn: fn, lambda fn: jax.jit(jax.value_and_grad(fn))):
         close(
             transform(lambda k, y: residual(k, y, mesh).sum())(1.0, split),
             transform(lambda k, y: residual(k, y, None).sum())(1.0, t),
