@@ -47,7 +47,9 @@ def usage(code: types.CodeType) -> Usage:
     """The names that `code` reads, and those that it updates."""
     program = [x for x in dis.get_instructions(code) if x.opname not in ("EXTENDED_ARG", "NOP")]
     cells = code.co_cellvars + code.co_freevars
-    reads, imports, read, updated = [], [], set(), set()
+    reads, imports = [], []
+    read: set[str] = set()
+    updated: set[str] = set()
     for i, op in enumerate(program):
         if op.opname == "IMPORT_NAME":
             imports.append(op.argval)

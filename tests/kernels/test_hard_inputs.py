@@ -38,9 +38,9 @@ gaussian = lambda u: -2 * np.expm1(-u * u / 2)
 @pytest.mark.parametrize(
     ("build", "squares"),
     [
-        (lambda: km.Bochner(lambda u: jnp.exp(-u @ u / 2)), gaussian),
+        slow(lambda: km.Bochner(lambda u: jnp.exp(-u @ u / 2)), gaussian),
         (Gaussian, gaussian),
-        (lambda: km.Polya(lambda t: jnp.exp(-t)), lambda u: -2 * np.expm1(-u)),
+        slow(lambda: km.Polya(lambda t: jnp.exp(-t)), lambda u: -2 * np.expm1(-u)),
         slow(
             lambda: km.Bochner(lambda u: jnp.exp(-(jnp.abs(u[0]) ** 1.5))),
             lambda u: -2 * np.expm1(-(u**1.5)),

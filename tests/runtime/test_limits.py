@@ -44,6 +44,7 @@ def test_refused(call, monkeypatch):
         call()
 
 
+@pytest.mark.slow
 def test_a_rank_above_the_number_of_points_is_no_burden():
     X = np.arange(3.0)
     assert_allclose(km.diag(km.nystrom(km.RBF(), X, 10**9), X), 1, atol=1e-5)

@@ -104,7 +104,8 @@ TALLIES = [
     "t = {'n': 0, 'c': 1}\ndef phi(x): t['n'] += 1; return t['c'] * x",
     "t = {}\ndef phi(x): t['n'] = t.get('n', 0) + 1; return x",
     "n = 0\ndef phi(x):\n global n; n += 1; return x",
-    "def make():\n n = 0\n def phi(x):\n  nonlocal n; n = n + 1; return x\n return phi\nphi = make()",
+    "def make():\n n = 0\n def phi(x):\n  nonlocal n; n = n + 1; return x\n return phi\n"
+    "phi = make()",
     "def phi(x): phi.n += 1; return x\nphi.n = 0",
     "class C:\n n = 0\n def __call__(self, x): type(self).n += 1; return x\nphi = C()",
     "class C:\n n = 0\n def __call__(self, x): self.n += 1; return x\nphi = C()",
