@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.sharding import GSPMDSharding
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ def spread_over(mesh: Mesh | None) -> Iterator[None]:
     if mesh is not None:
         if not isinstance(mesh, Mesh):
             raise TypeError(f"mesh must be a Mesh, as from jax.make_mesh, got {mesh!r}.")
-        mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+        mesh = _automatic(mesh)
     with _mesh(mesh):
         yield
 
@@ -31,21 +32,62 @@ def current_mesh() -> Mesh | None:
     return _mesh.value
 
 
+def _automatic(mesh: Mesh) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def _is_explicit(x: Any) -> bool:
+    """Whether `x` lies on a mesh with explicit axes, as `jax.make_mesh` gives by default."""
+    return isinstance(x, Array) and bool(jax.typeof(x).sharding.mesh.explicit_axes)
+
+
 def run_on_mesh(fn: Callable[[Any], T], arrays: Any) -> T:
-    """`fn(arrays)` on the current mesh, wherever the arrays lay before."""
-    if (mesh := current_mesh()) is None:
+    """`fn(arrays)` on the current mesh, or else on that of the arrays, wherever they lay before.
+
+    Inside, the compiler chooses all layouts.
+    """
+    explicit = list(filter(_is_explicit, jax.tree.leaves(arrays)))
+    if (mesh := current_mesh()) is None and not explicit:
         return fn(arrays)
     if jax.sharding.get_abstract_mesh().explicit_axes:
-        return jax.sharding.auto_axes(fn, out_sharding=PartitionSpec())(arrays)
+        return _run_automatically(fn, arrays)
+    if mesh is not None:
+        return _run_replicated(fn, arrays, mesh)
+    if known := [x for x in explicit if not isinstance(x, jax.core.Tracer)]:
+        mesh = _automatic(known[0].sharding.mesh)
+        return gathered(_run_replicated(fn, arrays, mesh), mesh)
+    # A tracer knows the axes of its mesh, but not the devices.
+    with jax.sharding.use_abstract_mesh(jax.typeof(explicit[0]).sharding.mesh):
+        return _run_automatically(fn, arrays)
 
+
+def _run_automatically(fn: Callable[[Any], T], arrays: Any) -> T:
+    # A tracer that names no mesh would get a gradient with the automatic axes.
+    name_mesh = lambda x: jax.reshard(x, PartitionSpec()) if isinstance(x, jax.core.Tracer) else x
+    return jax.sharding.auto_axes(fn, out_sharding=PartitionSpec())(jax.tree.map(name_mesh, arrays))
+
+
+def _run_replicated(fn: Callable[[Any], T], arrays: Any, mesh: Mesh) -> T:
     def place(x: Any) -> Any:
         # The compiler places a tracer itself. Moving one would move its gradient back across hosts.
-        if isinstance(x, jax.core.Tracer) and not jax.typeof(x).sharding.mesh.explicit_axes:
+        if isinstance(x, jax.core.Tracer) and not _is_explicit(x):
             return x
+        if isinstance(x, Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            # JAX sends a key to other hosts only as plain numbers.
+            data = place(jax.random.key_data(x))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
         return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
 
+    placed = jax.tree.map(place, arrays)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return fn(jax.tree.map(place, arrays))
+        return fn(placed)
+
+
+def gathered(tree: T, mesh: Mesh | None) -> T:
+    """`tree`, whole on each device of `mesh`. Naming no mesh, it combines with arrays on any."""
+    if mesh is None or jax.sharding.get_abstract_mesh().explicit_axes:
+        return tree
+    return jax.device_put(tree, GSPMDSharding.get_replicated(tuple(mesh.devices.flat)))
 
 
 def device_count() -> int:

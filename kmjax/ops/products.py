@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kmjax._linalg.monomials import TooManyFeatures
-from kmjax._runtime.devices import device_count, map_devices
+from kmjax._runtime.devices import device_count, gathered, map_devices
+from kmjax._runtime.limits import TooLarge
 from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.tiling import count, map_tiles, stack_tiles, sum_tiles, take
 from kmjax.data.batches import Batch, Table, as_batch, as_batches
@@ -28,7 +28,8 @@ def matvec(k: Kernel, X: Any, V: Any, Y: Any = None, *, mesh: Mesh | None = None
     Parts of `k` with few features cost two thin matmuls. With a `mesh`, its devices share the rows.
     """
     X, Y = as_batches(X, Y)
-    return _matvec(as_kernel(k), X, Y, as_columns(V, X if Y is None else Y, "V"), mesh=mesh)
+    V = as_columns(V, X if Y is None else Y, "V")
+    return gathered(_matvec(as_kernel(k), X, Y, V, mesh=mesh), mesh)
 
 
 @on_plans
@@ -54,13 +55,11 @@ def shaped_like(result: Array, V: Batch) -> Array:
 
 def feature_count(plan: Plan, A: Embedding) -> float:
     """How many features a plan has, maybe infinitely many, without building any."""
+    if not plan.traits.use_features:
+        return math.inf
     try:
-        return (
-            jax.eval_shape(lambda: plan.features(A)).shape[1]
-            if plan.traits.use_features
-            else math.inf
-        )
-    except TooManyFeatures:
+        return jax.eval_shape(lambda: plan.features(take(A, slice(1)))).shape[1]
+    except TooLarge:
         return math.inf
 
 
