@@ -10,13 +10,14 @@ import kmjax as km
 from kmjax._runtime.precision import epsilon
 from kmjax.extras import needs
 from kmjax.learn.fitting import Fit
+from kmjax.learn.regression import Posterior
 
 with needs("plot"):
     from matplotlib import pyplot
     from matplotlib.axes import Axes
     from matplotlib.ticker import MaxNLocator
 
-__all__ = ["draws", "embedding", "gram", "history", "profile", "spectrum"]
+__all__ = ["draws", "embedding", "gram", "history", "posterior", "profile", "spectrum"]
 
 
 def _axes(ax: Axes | None, **labels: str) -> Axes:
@@ -100,6 +101,34 @@ def draws(
     noise = jax.random.normal(jax.random.key(0) if key is None else key, (len(x), number))
     ax = _axes(ax, xlabel="x", ylabel="f(x)")
     ax.plot(x, vectors * np.sqrt(_resolved(values)) @ np.asarray(noise), linewidth=1)
+    return ax
+
+
+def posterior(
+    posterior: Posterior,
+    x: Any = None,
+    key: Array | None = None,
+    number: int = 3,
+    *,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """The mean of a result of `km.regress` at the scalar points `x`, in a 95% band without noise.
+
+    With a `key`, `number` functions are drawn from it too. `style` goes to the mean's `ax.plot`.
+    """
+    if not isinstance(posterior, Posterior):
+        raise TypeError(f"Expected the result of km.regress, got {type(posterior).__name__}.")
+    x = _grid(x)
+    means = np.asarray(posterior.mean(x)).reshape(len(x), -1)
+    reach = 1.96 * np.sqrt(np.asarray(posterior.variance(x)))
+    functions = np.empty((0, *means.shape)) if key is None else posterior.sample(key, x, number)
+    functions = np.asarray(functions).reshape(len(functions), *means.shape)
+    ax = _axes(ax, xlabel="x", ylabel="f(x)")
+    for mean, drawn in zip(means.T, functions.T, strict=True):
+        colour = ax.plot(x, mean, **style)[0].get_color()
+        ax.fill_between(x.ravel(), mean - reach, mean + reach, color=colour, alpha=0.2, linewidth=0)
+        ax.plot(x, drawn, color=colour, linewidth=0.5)
     return ax
 
 

@@ -1,5 +1,6 @@
 """What each picture holds."""
 
+import jax
 import matplotlib
 import numpy as np
 import pytest
@@ -48,6 +49,17 @@ def test_embedding_is_kernel_pca():
     points = plot.embedding(km.RBF(), X, LABELS).collections[0].get_offsets()
     expected = KernelPCA(2, kernel="precomputed").fit_transform(K)[[1, 3, 4]]
     assert_allclose(np.abs(points), np.abs(expected))
+
+
+def test_posterior_has_its_band_and_its_draws():
+    x = np.array([0.0, 1.0])
+    posterior = km.regress(km.RBF(), [0.0], [2.0], noise=1.0)
+    ax = plot.posterior(posterior, x, jax.random.key(0), number=2)
+    mean, variance = np.exp(-(x**2) / 2), 1 - np.exp(-(x**2)) / 2
+    assert_allclose(ax.lines[0].get_ydata(), mean)
+    top = ax.collections[0].get_paths()[0].vertices[:, 1].max()
+    assert_allclose(top, np.max(mean + 1.96 * variance**0.5))
+    assert (len(ax.lines), len(plot.posterior(posterior, x).lines)) == (3, 1)
 
 
 def test_history():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._linalg.krylov import Preconditioner
+from kmjax._runtime.tiling import map_tiles
 from kmjax.data.batches import Batch
 from kmjax.kernel import on_float64_plans, on_plans
 from kmjax.learn.systems import TOLERANCE, Dense, Features, Predictor, System, embed_finite
@@ -74,10 +75,10 @@ class Krylov(System):
 
     def predictor(self) -> Predictor:
         C = self.matrix
-        return _KrylovPredictor(self.weights, C.points, C.noise, C.preconditioner, C.settings)
+        return KrylovPredictor(self.weights, C.points, C.noise, C.preconditioner, C.settings)
 
 
-class _KrylovPredictor(Predictor):
+class KrylovPredictor(Predictor):
     points: Embedding
     noise: Array
     preconditioner: Preconditioner
@@ -90,7 +91,16 @@ class _KrylovPredictor(Predictor):
     def mean(self, plan: Plan, B: Embedding) -> Array:
         return multiply(plan, B, self.points, self.weights)
 
-    def variance(self, plan: Plan, B: Embedding) -> Array:
+    def _solved(self, plan: Plan, B: Embedding) -> tuple[Array, Array]:
+        """The kernel between the data and a tile, and the solution for it."""
         C = MatrixFree(plan, self.points, self.noise, self.preconditioner, self.settings)
         cross = jnp.nan_to_num(plan.block(B, C.points).T)
-        return jnp.maximum(plan.diagonal(B) - jnp.sum(cross * C.attempt(cross)[0], axis=0), 0)
+        return cross, C.attempt(cross)[0]
+
+    def variance(self, plan: Plan, B: Embedding) -> Array:
+        cross, solved = self._solved(plan, B)
+        return jnp.maximum(plan.diagonal(B) - jnp.sum(cross * solved, axis=0), 0)
+
+    def covariance(self, plan: Plan, B: Embedding) -> Array:
+        explained = lambda tile: multiply(plan, B, self.points, self._solved(plan, tile)[1]).T
+        return plan.block(B, B) - map_tiles(explained, B, self.tile_rows)

@@ -13,6 +13,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from kmjax._linalg import cholesky
+from kmjax._linalg.roots import symmetric_root
 from kmjax._runtime.checks import require
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.policy import rows_per_tile
@@ -44,6 +45,16 @@ class Predictor(eqx.Module):
     def variance(self, plan: Plan, B: Embedding) -> Array:
         """The variances of the latent function."""
         raise NotImplementedError
+
+    def covariance(self, plan: Plan, B: Embedding) -> Array:
+        """Its covariance matrix, up to round-off."""
+        raise NotImplementedError
+
+    def covariance_root(self, plan: Plan, B: Embedding) -> Array:
+        """A matrix R for which `R @ R.T` is the covariance."""
+        remedy = "Sample at fewer points, or use few features, as km.random_features gives."
+        require_memory((count(B), count(B)), "The covariance", remedy, copies=4)
+        return symmetric_root(self.covariance(plan, B))
 
 
 class System:
@@ -126,19 +137,25 @@ class Dense(System):
         return self.weights / jnp.diagonal(cholesky.inverse(self.C, self.L))[:, None]
 
     def predictor(self) -> Predictor:
-        return _DensePredictor(self.weights, self.L, self.points)
+        return DensePredictor(self.weights, self.L, self.points)
 
 
-class _DensePredictor(Predictor):
+class DensePredictor(Predictor):
     factor: Array
     points: Embedding
 
     def mean(self, plan: Plan, B: Embedding) -> Array:
         return plan.block(B, self.points) @ self.weights
 
+    def _explained(self, plan: Plan, B: Embedding) -> Array:
+        return solve_triangular(self.factor, plan.block(B, self.points).T, lower=True)
+
     def variance(self, plan: Plan, B: Embedding) -> Array:
-        explained = solve_triangular(self.factor, plan.block(B, self.points).T, lower=True)
-        return jnp.maximum(plan.diagonal(B) - jnp.sum(explained**2, axis=0), 0)
+        return jnp.maximum(plan.diagonal(B) - jnp.sum(self._explained(plan, B) ** 2, axis=0), 0)
+
+    def covariance(self, plan: Plan, B: Embedding) -> Array:
+        explained = self._explained(plan, B)
+        return plan.block(B, B) - explained.T @ explained
 
 
 class Features(System):
@@ -211,14 +228,21 @@ class Features(System):
         return residuals / unexplained[:, None]
 
     def predictor(self) -> Predictor:
-        return _FeaturePredictor(self.weights, self.root)
+        return FeaturePredictor(self.weights, self.root)
 
 
-class _FeaturePredictor(Predictor):
+class FeaturePredictor(Predictor):
     root: Array
 
     def mean(self, plan: Plan, B: Embedding) -> Array:
         return plan.features(B) @ self.weights
 
     def variance(self, plan: Plan, B: Embedding) -> Array:
-        return jnp.sum((plan.features(B) @ self.root) ** 2, axis=1)
+        return jnp.sum(self.covariance_root(plan, B) ** 2, axis=1)
+
+    def covariance(self, plan: Plan, B: Embedding) -> Array:
+        root = self.covariance_root(plan, B)
+        return root @ root.T
+
+    def covariance_root(self, plan: Plan, B: Embedding) -> Array:
+        return plan.features(B) @ self.root

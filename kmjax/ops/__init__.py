@@ -7,6 +7,7 @@ from kmjax.ops.logs import log_gram
 from kmjax.ops.products import matvec
 from kmjax.ops.projection import project
 from kmjax.ops.solving import Iterative, solve
+from kmjax.ops.spacing import median_distance
 
 __all__ = [
     "Iterative",
@@ -17,6 +18,7 @@ __all__ = [
     "gram",
     "log_gram",
     "matvec",
+    "median_distance",
     "nystrom",
     "project",
     "random_features",

@@ -1,6 +1,20 @@
 """Statistics from kernels: diagnoses and tests."""
 
 from kmjax.stats.diagnosing import diagnose
+from kmjax.stats.goodness_of_fit import ksd, stein_test
+from kmjax.stats.independence import hsic, hsic_test
 from kmjax.stats.score_testing import score_test
+from kmjax.stats.stein import Stein
+from kmjax.stats.two_sample import mmd, mmd_test
 
-__all__ = ["diagnose", "score_test"]
+__all__ = [
+    "Stein",
+    "diagnose",
+    "hsic",
+    "hsic_test",
+    "ksd",
+    "mmd",
+    "mmd_test",
+    "score_test",
+    "stein_test",
+]

@@ -33,6 +33,43 @@ def test_equals_scikit_learn(route, precision):
     np.testing.assert_allclose(posterior.variance(NEW), deviation[:, 0] ** 2, atol=tolerance)
 
 
+@pytest.mark.parametrize(
+    ("route", "method"),
+    [
+        ("dense", "direct"),
+        ("features", "direct"),
+        pytest.param("dense", "iterative", marks=pytest.mark.slow),
+    ],
+)
+def test_the_joint_posterior_equals_scikit_learn_where_it_is_singular(route, method, float32):
+    new, Y = NEW[np.r_[:70, 0]], np.c_[y, X[:, 1]]
+    posterior = km.regress(ROUTES[route][0](0.8), X, Y, NOISES, method=method)
+    mean, covariance = reference(route, 0.8, Y).predict(new, return_cov=True)
+    found = posterior.covariance(new)
+    np.testing.assert_allclose(found, covariance[..., 0], atol=2e-5)
+    np.testing.assert_array_equal(found, found.T)
+    draws = posterior.sample(jax.random.key(0), new, 4000)
+    assert (draws.shape, draws.dtype) == ((4000, 71, 2), np.float32)
+    np.testing.assert_allclose(draws[:, 0], draws[:, -1], atol=1e-3)
+    size = covariance.max()
+    np.testing.assert_allclose(draws.mean(axis=0), mean, atol=0.07 * size**0.5)
+    both = np.cov(np.concatenate([draws[..., 0].T, draws[..., 1].T]))
+    np.testing.assert_allclose(both, np.kron(np.eye(2), covariance[..., 0]), atol=0.08 * size)
+
+
+@pytest.mark.slow
+def test_draws_have_derivatives_at_repeated_eigenvalues_and_pass_through_the_data():
+    key, far = jax.random.key(0), np.array([[50.0, 0], [0, 50], [0, 50]])
+    draw = lambda scale: km.regress(scale * km.RBF(), X, y, NOISES).sample(key, far, 2)
+    np.testing.assert_allclose(jax.jit(jax.jacrev(draw))(2.0), draw(2.0) / 4, atol=1e-7)
+    exact = km.regress(km.RBF(0.3), X, y, noise=0)
+    np.testing.assert_allclose(exact.sample(key, X, 2), [y, y], atol=1e-6)
+    with pytest.raises(ValueError, match="not finite at row 1"):
+        exact.sample(key, [[0, 0], [0, np.nan]], 2)
+    with pytest.raises(ValueError, match="The covariance is 2000000 x 2000000"):
+        exact.covariance(np.zeros((2_000_000, 2)))
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_passes_through_jit_vmap_and_grad(route):
     build = jax.jit(jax.vmap(lambda a: km.regress(ROUTES[route][0](a), X, y, NOISES)))

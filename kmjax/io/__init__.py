@@ -1,0 +1,5 @@
+"""Saving kernels and posteriors, in the format that docs/saving.md describes."""
+
+from kmjax.io.trees import load, save
+
+__all__ = ["load", "save"]

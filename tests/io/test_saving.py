@@ -1,0 +1,142 @@
+import os
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import kmjax as km
+
+X = np.random.default_rng(0).normal(size=(12, 2))
+normal = lambda theta, x: -jnp.sum((x - theta) ** 2) / 2
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "kernel"
+
+
+def test_any_tree_keeps_its_digits_and_its_types(path, float32):
+    def build(a):
+        k = km.random_features(km.Matern(km.Bounded(a, 0, 9), 2.5), jax.random.key(int(a)), 4)
+        rest = [int(a), a, np.full(2, a), jnp.full(2, a, jnp.bfloat16), jnp.arange(2) * int(a)]
+        return {"a/b": k, "a": {"b": (rest, "text", None)}}
+
+    km.save(path, build(1.1))
+    assert os.listdir(path.parent) == ["kernel"]
+    assert eqx.tree_equal(km.load(path, build(2.2)), build(1.1), typematch=True)
+    with jax.enable_x64(True):
+        assert km.load(path, build(2.2))["a/b"].kernel.lengthscale.value == 1.1
+    km.save(path, km.load(path, build(2.2)))
+    assert np.load(path)["tree/a%2Fb/kernel/lengthscale"] == 1.1
+
+
+def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
+    def fail(file, **_):
+        file.write(b"half")
+        raise OSError("The disk is full.")
+
+    km.save(path, km.RBF(2.0))
+    monkeypatch.setattr(np, "savez", fail)
+    with pytest.raises(OSError, match="full"):
+        km.save(path, km.RBF(3.0))
+    assert os.listdir(path.parent) == ["kernel"]
+    assert km.load(path, km.RBF()).lengthscale == 2
+
+
+def test_a_damaged_file_is_an_error_or_still_right(path):
+    km.save(path, km.RBF(2.0))
+    data, like = path.read_bytes(), km.RBF()
+    for i in range(0, len(data), 5):
+        path.write_bytes(data[:i])
+        with pytest.raises(ValueError, match="cut short or damaged"):
+            km.load(path, like)
+        path.write_bytes(data[:i] + bytes([data[i] ^ 0xFF]) + data[i + 1 :])
+        try:
+            assert km.load(path, like).lengthscale == 2
+        except ValueError as error:
+            assert "cut short or damaged" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"kmjax_format": 2}, "A newer kmjax wrote it"),
+        ({"tree/lengthscale": np.array([print], object)}, "km.save did not write it"),
+    ],
+)
+def test_newer_and_pickled_files_are_refused(path, change, message):
+    km.save(path, km.RBF())
+    entries = dict(np.load(path)) | change
+    with path.open("wb") as file:
+        np.savez(file, **entries)
+    with pytest.raises(ValueError, match=message):
+        km.load(path, km.RBF())
+
+
+@pytest.mark.parametrize(
+    ("saved", "like", "message"),
+    [
+        (km.RBF(), km.Matern(), "type RBF in the file, but Matern"),
+        (km.Matern(nu=2.5), km.Matern(), "nu 2.5 in the file, but 1.5"),
+        (km.RBF([1, 2]), km.RBF(), r"lengthscale has shape \(2,\)"),
+        (km.RBF() ** 2, km.RBF() ** 3, "exponent 2"),
+        (km.RBF(), km.freeze(km.RBF()), "Frozen in like"),
+        ({"a": 1.0, "b": 1.0}, {"a": 1.0}, "the file has tree/b"),
+        ({"a": 1.0}, {"a": 1.0, "b": 1.0}, "like has tree/b"),
+    ],
+)
+def test_like_must_match(path, saved, like, message):
+    km.save(path, saved)
+    with pytest.raises(ValueError, match=f"does not match like.*{message}"):
+        km.load(path, like)
+
+
+def test_traced_values_are_refused(path):
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda k: km.save(path, k))(km.RBF())
+
+
+@pytest.mark.slow
+def test_a_posterior_on_sequences_with_a_frozen_fisher_kernel_inside(path, float32):
+    sequences = km.pad([[0, 1, 1], [1, 0], [1, 1, 1, 0], [0]])
+    log_density = lambda theta, x: jnp.sum(x.mask * (theta * x.values - jnp.exp(theta)))
+    fisher = km.Fisher(log_density, 0.1, km.Empirical(sequences))
+    frozen = km.freeze(fisher)
+    posterior = km.regress(2.0 * km.warp(km.RBF(), frozen), sequences, X[:4], 0.1)
+    km.save(path, {"posterior": posterior, "fisher": frozen})
+    plain = {"posterior": 1.0 * km.warp(km.RBF(3.0), fisher), "fisher": fisher}
+    for like in plain, {"posterior": posterior, "fisher": frozen}:
+        loaded = km.load(path, like)
+        assert_array_equal(loaded["posterior"].mean(sequences), posterior.mean(sequences))
+        assert repr(km.diagnose(loaded["fisher"])) == repr(km.diagnose(frozen))
+    km.save(path, loaded)
+    assert_array_equal(km.load(path, plain)["posterior"].mean(sequences), posterior.mean(sequences))
+
+
+@pytest.mark.slow
+def test_a_posterior_notices_another_function(path, float32):
+    points = {"row": pd.DataFrame({"t": 1.7e9 + X[:, 0], "name": "text"}), "x": (X, X[:, 0] > 0)}
+
+    def build(power):
+        by_time = km.select(km.select(km.tie(km.RBF, 1.0), "t"), "row")
+        return by_time * km.select(km.warp(km.RBF(), lambda x: x[0] ** power * x[1]), "x")
+
+    posterior = km.regress(build(1), points, X[:, 1], 0.1)
+    km.save(path, posterior)
+    assert_allclose(km.load(path, build(1)).mean(points), posterior.mean(points), atol=1e-6)
+    with pytest.raises(ValueError, match="one of its functions has changed"):
+        km.load(path, build(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("support", [km.Continuous(), km.Counts()])
+def test_a_frozen_prior(path, support, float32):
+    build = lambda a: km.tie(
+        lambda a: a * km.LogLikelihood(normal, km.Density(lambda t: -(t**2) / 2, support)), a
+    )
+    km.save(path, frozen := km.freeze(build(2.0)))
+    assert_array_equal(km.gram(km.load(path, build(1.0)), X), km.gram(frozen, X))
