@@ -102,7 +102,7 @@ def _facts(node: Any) -> Facts:
         return {"type": "Fisher", "structure": problem.structure, "normalized": problem.normalized}
     if isinstance(node, Static):
         return {"value": as_json(node.value)} if _is_setting(node.value) else {}
-    if not isinstance(node, Kernel | Source | Prior):
+    if not isinstance(node, Kernel | Source | Prior) or type(node).__name__.startswith("_"):
         return {}
     fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     static = {field.name for field in dataclasses.fields(node) if field.metadata.get("static")}
@@ -132,6 +132,10 @@ def _put(archive: Archive, name: str, node: Any) -> None:
     elif isinstance(node, Pinned | Encoded):
         archive.put(name, node.array if isinstance(node, Pinned) else node.decode())
     elif jax.tree_util.all_leaves([node]):
+        if hasattr(node, "__array__") and not eqx.is_array(node):
+            raise TypeError(
+                f"km.save stores arrays, but {name} is a {type(node).__name__}. Convert it."
+            )
         archive.put(name, node if _is_number(node) else None)
     elif not isinstance(node, Unusable):
         if facts := _facts(node):

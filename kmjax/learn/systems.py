@@ -54,7 +54,7 @@ class Predictor(eqx.Module):
         """A matrix R for which `R @ R.T` is the covariance."""
         remedy = "Sample at fewer points, or use few features, as km.random_features gives."
         require_memory((count(B), count(B)), "The covariance", remedy, copies=4)
-        return symmetric_root(self.covariance(plan, B))
+        return symmetric_root(self.covariance(plan, B), plan.diagonal(B).max(initial=0))
 
 
 class System:

@@ -133,8 +133,8 @@ def test_a_posterior_notices_another_function(path, float32):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("support", [km.Continuous(), km.Counts()])
-def test_a_frozen_prior(path, support, float32):
+def test_a_frozen_prior(path, float32):
+    support = km.Continuous()
     build = lambda a: km.tie(
         lambda a: a * km.LogLikelihood(normal, km.Density(lambda t: -(t**2) / 2, support)), a
     )

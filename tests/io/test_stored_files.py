@@ -5,7 +5,6 @@ Never write these files again. For a new kind of part, add a case and run this m
 
 from pathlib import Path
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -108,7 +107,9 @@ def test_posteriors(name, precision):
 
 
 def test_the_names_of_the_catalogue_are_part_of_the_format(precision):
-    assert eqx.tree_equal(km.load(FOLDER / "catalogue.npz", like := catalogue()), like)
+    loaded = km.load(FOLDER / "catalogue.npz", like := catalogue())
+    for found, own in zip(jax.tree.leaves(loaded), jax.tree.leaves(like), strict=True):
+        assert_allclose(found, own, strict=True)
 
 
 if __name__ == "__main__":

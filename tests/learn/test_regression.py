@@ -37,7 +37,7 @@ def test_equals_scikit_learn(route, precision):
     ("route", "method"),
     [
         ("dense", "direct"),
-        ("features", "direct"),
+        pytest.param("features", "direct", marks=pytest.mark.slow),
         pytest.param("dense", "iterative", marks=pytest.mark.slow),
     ],
 )

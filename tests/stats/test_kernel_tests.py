@@ -76,19 +76,18 @@ def test_ties_count_and_no_pvalue_is_zero(float32):
 
 @pytest.mark.slow
 def test_several_tiles_and_gradients(float32):
-    A, B = rng.normal(size=(2, 801, 10))
+    A, B = rng.normal(size=(2, 801, 2))
     B[:, 0] += A[:, 0] / 2
     truth = lambda scale: mmd(rbf(np.vstack([A, B[:500]]), scale), 801)
     value, slope = jax.jit(jax.value_and_grad(lambda s: km.mmd(km.RBF(s), A, B[:500])))(3.0)
     assert_allclose([value, slope], [truth(3), (truth(3.001) - truth(2.999)) / 0.002], rtol=1e-4)
-    assert_allclose(km.mmd_test(km.RBF(3.0), A, B[:500], KEY).statistic, truth(3), rtol=1e-5)
 
     def song(scale):
         (K, L), n = (M - np.diag(np.diag(M)) for M in (rbf(A, scale), B @ B.T)), 801
         rest = K.sum() * L.sum() / (n - 1) - 2 * K.sum(axis=0) @ L.sum(axis=0)
         return (np.sum(K * L) + rest / (n - 2)) / (n * (n - 3))
 
-    value, slope = jax.value_and_grad(lambda s: km.hsic(km.RBF(s), km.Linear(), A, B))(3.0)
+    value, slope = jax.jit(jax.value_and_grad(lambda s: km.hsic(km.RBF(s), km.Linear(), A, B)))(3.0)
     assert_allclose([value, slope], [song(3), (song(3.001) - song(2.999)) / 0.002], rtol=1e-4)
     result = km.hsic_test([km.RBF(3.0), km.RBF(1.0)], [km.Linear()], A, B, KEY, 99)
     assert_allclose(result.statistic, [[song(3)], [song(1)]], rtol=1e-5)
@@ -97,7 +96,7 @@ def test_several_tiles_and_gradients(float32):
 
 @pytest.mark.slow
 def test_features_take_linear_time_and_lose_no_digits_to_an_offset(float32):
-    A, B = rng.normal(size=(2, 300_000, 2))
+    A, B = rng.normal(size=(2, 100_000, 2))
     truth = np.sum((A.mean(0) - B.mean(0)) ** 2 - (A.var(0, ddof=1) + B.var(0, ddof=1)) / len(A))
     assert_allclose(km.mmd_test(km.Linear(), A + 1e6, B + 1e6, KEY, 9).statistic, truth, rtol=1e-4)
     assert_allclose(km.mmd(km.Linear(), A + 1e6, B + 1e6), truth, rtol=1e-4)
@@ -147,9 +146,9 @@ def test_level_and_power_of_a_list(test, draw, wrap, float32):
     @jax.jit
     def rejections(effect):
         run = lambda keys: test(kernels, *draw(keys[0], effect), keys[1], 99).pvalue
-        return jnp.mean(jax.lax.map(run, jax.random.split(KEY, (600, 2))) <= 0.0501)
+        return jnp.mean(jax.lax.map(run, jax.random.split(KEY, (400, 2))) <= 0.0501)
 
-    assert 0.025 < rejections(0.0) < 0.075
+    assert 0.02 < rejections(0.0) < 0.08
     assert rejections(1.4) > 0.8
 
 

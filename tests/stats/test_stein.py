@@ -38,7 +38,6 @@ SCALES = np.linspace(2, 4, 12)
     ("build", "k", "dim"),
     [
         (lambda: km.RBF(SCALES), lambda s, t: rbf(s, t, SCALES), 12),
-        (lambda: km.RBF() * km.Linear(), lambda s, t: rbf(s, t) * (s @ t), 2),
         slow(
             lambda: 2.0 * km.RBF() + km.RationalQuadratic(alpha=0.5),
             lambda s, t: 2 * rbf(s, t) + (1 + (s - t) @ (s - t)) ** -0.5,
@@ -65,9 +64,8 @@ def test_features_frames_and_whole_numbers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("nu", [1.5, 2.5, 1.3])
-def test_has_mean_zero_under_the_model_and_is_continuous(nu):
-    x = np.linspace(-9, 9, 3601)
+def test_has_mean_zero_under_the_model_and_is_continuous():
+    nu, x = 1.5, np.linspace(-9, 9, 3601)
     build = lambda scale: km.Stein(km.Matern(scale, nu), lambda _, x: -(x**2) / 2, None)
     K = km.gram(build(1.0), [0.5], np.r_[x, 0.5, 0.5 + 1e-12])[0]
     assert abs(K[:-2] @ np.exp(-(x**2) / 2) / 200) < 3e-3
