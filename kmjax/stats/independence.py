@@ -1,5 +1,7 @@
 """The Hilbert-Schmidt independence criterion, and its permutation test."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -106,28 +108,39 @@ def _order(key: Array, resample: Array, n: int) -> Array:
     return (jnp.sort(tagged, stable=False) & low).astype(jnp.int32)
 
 
+def _total_without_tiles(K: Gram, L: Gram) -> Callable[[Array], Array] | None:
+    """The sum of `K * L[order][:, order]` as a function, for few features or few points."""
+    if _has_few_features(K, L):
+        return functools.partial(_squared_covariance, K, L)
+    every = jnp.arange(len(K.diagonal))
+    if 2 * len(every) ** 2 > policy().held_entries:
+        return None
+    left, right = K.tile(every, every), L.tile(every, every)
+
+    def total(order: Array) -> Array:
+        # A row at a time stays in the cache, which is three times faster than a tile.
+        permuted = lambda i: (
+            right[i].at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        )
+        return jax.lax.map(lambda row: jnp.vdot(row[0], permuted(row[1])), (left, order)).sum()
+
+    return total
+
+
 @on_float64_plans
 def _permuted_hsic(
     x_plan: Plan, y_plan: Plan, X: Batch, Y: Batch, key: Array, number: int
 ) -> Ranked:
     K, L = Gram.of(x_plan, X, "X").centred(), Gram.of(y_plan, Y, "Y").centred()
-    n, resamples = count(X), jnp.arange(number)
-    if _has_few_features(K, L):
-
-        def one(resample: Array) -> Array:
-            order = _order(key, resample, n)
-            return _statistic(K, L, order, _squared_covariance(K, L, order))
-
-        statistics = jax.lax.map(one, resamples)
+    order_of, resamples = functools.partial(_order, key, n=count(X)), jnp.arange(number)
+    if total := _total_without_tiles(K, L):
+        one = lambda order: _statistic(K, L, order, total(order))
+        statistics = jax.lax.map(lambda resample: one(order_of(resample)), resamples)
     else:
-        orders = jax.lax.map(lambda resample: _order(key, resample, n), resamples)
-        entries = L.tile
-        if n * n <= policy().held_entries // 2:
-            held = L.tile(jnp.arange(n), jnp.arange(n))
-            entries = lambda rows, columns: held[rows[:, None], columns]
+        orders = jax.lax.map(order_of, resamples)
 
         def totals(tile: Array, i: Array, j: Array) -> Array:
-            return jax.lax.map(lambda order: jnp.vdot(tile, entries(order[i], order[j])), orders)
+            return jax.lax.map(lambda order: jnp.vdot(tile, L.tile(order[i], order[j])), orders)
 
         sums = K.sum_over_tiles(totals, number)
         statistics = jax.lax.map(lambda own: _statistic(K, L, *own), (orders, sums))

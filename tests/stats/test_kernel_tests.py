@@ -95,6 +95,14 @@ def test_several_tiles_and_gradients(float32):
 
 
 @pytest.mark.slow
+def test_hsic_of_more_points_than_are_held(float32):
+    x, noise = rng.normal(size=(2, 4200))
+    result = km.hsic_test(km.RBF(), km.RBF(), x, x**2 + noise, KEY, 3)
+    assert_allclose(result.statistic, km.hsic(km.RBF(), km.RBF(), x, x**2 + noise), rtol=1e-5)
+    assert result.pvalue == 0.25
+
+
+@pytest.mark.slow
 def test_features_take_linear_time_and_lose_no_digits_to_an_offset(float32):
     A, B = rng.normal(size=(2, 100_000, 2))
     truth = np.sum((A.mean(0) - B.mean(0)) ** 2 - (A.var(0, ddof=1) + B.var(0, ddof=1)) / len(A))
