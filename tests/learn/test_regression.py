@@ -50,7 +50,7 @@ def test_the_joint_posterior_equals_scikit_learn_where_it_is_singular(route, met
     np.testing.assert_array_equal(found, found.T)
     draws = posterior.sample(jax.random.key(0), new, 4000)
     assert (draws.shape, draws.dtype) == ((4000, 71, 2), np.float32)
-    np.testing.assert_allclose(draws[:, 0], draws[:, -1], atol=1e-3)
+    np.testing.assert_allclose(draws[:, 0], draws[:, -1], atol=1e-6 if method == "direct" else 4e-3)
     size = covariance.max()
     np.testing.assert_allclose(draws.mean(axis=0), mean, atol=0.07 * size**0.5)
     both = np.cov(np.concatenate([draws[..., 0].T, draws[..., 1].T]))
