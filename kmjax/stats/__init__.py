@@ -1,7 +1,23 @@
-"""Statistics from kernels: diagnoses and tests."""
+"""Statistics from kernels: diagnoses, standard errors and tests."""
 
 from kmjax.stats.diagnosing import diagnose
+from kmjax.stats.goodness_of_fit import ksd, stein_test
+from kmjax.stats.independence import hsic, hsic_test
 from kmjax.stats.inference import influence, standard_errors
 from kmjax.stats.score_testing import score_test
+from kmjax.stats.stein import Stein
+from kmjax.stats.two_sample import mmd, mmd_test
 
-__all__ = ["diagnose", "influence", "score_test", "standard_errors"]
+__all__ = [
+    "Stein",
+    "diagnose",
+    "hsic",
+    "hsic_test",
+    "influence",
+    "ksd",
+    "mmd",
+    "mmd_test",
+    "score_test",
+    "standard_errors",
+    "stein_test",
+]
