@@ -19,6 +19,7 @@ from kmjax.learn.free import (
     to_natural,
     within_reach,
 )
+from kmjax.learn.optimizers import adapted
 from kmjax.params.domains import Leaf
 
 
@@ -39,7 +40,7 @@ def constrained(
     `optimizer` itself works on the coordinates of `unconstrain`, so its learning rate and its
     weight decay apply to the log of a positive value. A step that is not finite is skipped.
     """
-    inner = optax.with_extra_args_support(optimizer)
+    inner = adapted(optimizer)
 
     def init(params: Any) -> ConstrainedState:
         arrays = _arrays(params)
@@ -55,8 +56,8 @@ def constrained(
         free = _resume(arrays, state.free, state.natural)
         if "grad" in extra:
             extra["grad"] = _pull_back(arrays, free, extra["grad"])
-        if value_fn := extra.get("value_fn"):
-            extra["value_fn"] = _of_free(value_fn, arrays, params)
+        for name in extra.keys() & {"value_fn", "obj_fn"}:
+            extra[name] = _of_free(extra[name], arrays, params)
         gradient = _pull_back(arrays, free, grads)
         steps, moved = inner.update(gradient, _forget(state.inner, free), free, **extra)
         return _advance(arrays, free, steps, state.inner, _forget(moved, arrays))

@@ -1,37 +1,39 @@
 """Minimising a loss over any pytree of parameters."""
 
-import itertools
 import operator
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 from tqdm import tqdm
 
-from kmjax._runtime.operations import operation
-from kmjax._runtime.precision import epsilon
 from kmjax._runtime.tiling import count, take
-from kmjax.data.batches import Table, as_batch, is_field
-from kmjax.data.points import plain
+from kmjax.data.batches import as_batch
 from kmjax.kernel import Kernel
-from kmjax.learn.descent import Descent, Point, Stop, with_given_steps, with_line_search
-from kmjax.learn.free import free_vector, split
-from kmjax.learn.problem import Problem
+from kmjax.learn.curvature import FEW
+from kmjax.learn.descent import Descent, QuasiNewton, Stop, with_given_steps
+from kmjax.learn.free import split
+from kmjax.learn.loss import Loss
+from kmjax.learn.problem import Problem, Space
+from kmjax.learn.search import Point
 from kmjax.params.domains import is_numbers
 
-Batches = Iterator[tuple[Any, ...]]
+# For each start, the arrays that hold its untrained values, and its free vector.
+Origins = list[tuple[Any, np.ndarray]]
+# The relative gain that counts as none, where the round-off of the loss is smaller still.
+_TOLERANCE = 1e-13
 
 
 class Fit(NamedTuple):
     """The outcome of `fit`.
 
-    `history` is the loss at the start and after each step. `reason` says why the run ended.
+    `history` is the loss at the start and after each step. `converged` says that no direction
+    lowers the loss any further, and `reason` why the run ended.
     """
 
     params: Any
@@ -59,7 +61,8 @@ def fit(
     Args:
         loss: gives one number. It is handed the parameters without their marks.
         params: any pytree, such as a kernel, or a dict of kernels, marks and numbers.
-        optimizer: any optax optimiser. The default is L-BFGS, or Adam with minibatches.
+        optimizer: an optax optimiser. The default is BFGS from the measured curvature, in float64
+            for up to 1,024 parameters, or Adam with minibatches.
         steps: the most steps from each start, by default 1000.
         starts: how many starts, all but the first scattered around `params`, or a list of further
             starts shaped like `params`. The run with the lowest loss is returned.
@@ -75,38 +78,70 @@ def fit(
             "The order is fit(loss, params, optimizer, steps), with a function and an optax "
             f"optimiser such as optax.adam(0.01). Got {loss!r:.40} and {optimizer!r:.40}."
         )
-    steps = _at_least(0, "steps", 1000 if steps is None else steps)
-    tolerance = max(epsilon(), 1e-12) if tolerance is None else tolerance
-    rng = np.random.default_rng(0 if key is None else np.asarray(jax.random.bits(key, (4,))))
-    batches, per_pass = _batches(data, batch_size, rng)
-    searches = optimizer is None and per_pass == 1
+    if data is None and batch_size is not None:
+        raise ValueError("batch_size needs data, as in fit(loss, params, data=(X, y), ...).")
+    batch = None if data is None else as_batch(data)
+    whole = batch_size is None or _at_least(1, "batch_size", batch_size) >= count(batch)
+    if optimizer is None and not whole:
+        optimizer = optax.adam(0.01)
+    space, rng = Space(params), generator(key)
+    in_float64 = optimizer is None and space.size <= FEW
+    problem = Loss(loss, space, in_float64, batch, None if whole else batch_size, rng)
+    origins = starting_points(problem, starts, rng)
     if optimizer is None:
-        optimizer = optax.lbfgs(memory_size=30, linesearch=None) if searches else optax.adam(0.01)
-    arrays, rest = split(params)
-    origins = _origins(arrays, starts, rng)
-    problem = Problem(loss, optimizer, arrays, rest, next(batches))
+        return minimise(problem, origins, steps, progress, "fit", tolerance)
 
-    runs = []
+    propose = problem.steps_of(optimizer)
+    least = max(problem.epsilon, 10 * _TOLERANCE) if tolerance is None else tolerance
+    descend = lambda point: with_given_steps(problem, propose, point, least)
+    return _best_run(problem, origins, descend, steps, progress, "fit")
+
+
+def minimise(
+    problem: Problem,
+    origins: Origins,
+    steps: int | None,
+    progress: bool,
+    label: str,
+    tolerance: float | None = None,
+) -> Fit:
+    """The best run of the default method from each of the origins."""
+    least = _TOLERANCE if tolerance is None else tolerance
+    descend = lambda point: QuasiNewton(problem, point, least).run()
+    return _best_run(problem, origins, descend, steps, progress, label)
+
+
+def _best_run(
+    problem: Problem,
+    origins: Origins,
+    descend: Callable[[Point], Descent],
+    steps: int | None,
+    progress: bool,
+    label: str,
+) -> Fit:
+    steps = _at_least(0, "steps", 1000 if steps is None else steps)
     watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-    for number, (problem.arrays, x) in enumerate(origins):
+    runs = []
+    for number, (arrays, x) in enumerate(origins):
+        problem.start_from(arrays)
         point = problem.evaluate(x)
         if not point.finite:
             if number:
                 continue
             _refuse(problem, point)
-        if searches:
-            args = point, tolerance, problem.logarithmic
-            descent = with_line_search(problem.evaluate, problem.propose, *args)
-        else:
-            descent = with_given_steps(problem.evaluate, problem.propose, point, tolerance)
-        label = f"fit {number + 1}/{len(origins)}" if len(origins) > 1 else "fit"
-        with tqdm(range(steps), label, delay=1, disable=not (progress and watched)) as bar:
-            run = _follow(descent, problem, point, batches, bar)
-        if per_pass > 1:
-            run = run._replace(loss=_mean_loss(problem, run.params, batches, per_pass))
-        runs.append(run._replace(params=problem.params(run.params)))
+        title = f"{label} {number + 1}/{len(origins)}" if len(origins) > 1 else label
+        bar = tqdm(range(steps), title, delay=1, disable=not (progress and watched))
+        # Trial steps may overflow, and descent tests for that itself.
+        with bar, np.errstate(all="ignore"):
+            runs.append(_follow(descend(point), problem, point, bar))
     best = min(runs, key=lambda run: np.nan_to_num(run.loss, nan=np.inf))
-    return best._replace(params=jax.tree.map(_as_given, params, best.params, is_leaf=is_numbers))
+    given = problem.space.given
+    return best._replace(params=jax.tree.map(_as_given, given, best.params, is_leaf=is_numbers))
+
+
+def generator(key: Array | None) -> np.random.Generator:
+    """The source of the starts and the minibatches."""
+    return np.random.default_rng(0 if key is None else np.asarray(jax.random.bits(key, (4,))))
 
 
 def _at_least(least: int, name: str, value: Any) -> int:
@@ -121,31 +156,12 @@ def _as_given(given: Any, value: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(given), value.ravel()) if was_list else value
 
 
-@operation
-def _bare(batch: Any) -> Any:
-    """A batch as arrays, but for its data frames, whose columns keep their names."""
-    return jax.tree.map(lambda x: x if isinstance(x, Table) else plain(x), batch, is_leaf=is_field)
-
-
-def _batches(data: Any, size: int | None, rng: np.random.Generator) -> tuple[Batches, int]:
-    """The loss's further arguments for each step, and how many steps make one pass over `data`."""
-    if data is None:
-        if size is not None:
-            raise ValueError("batch_size needs data, as in fit(loss, params, data=(X, y), ...).")
-        return itertools.repeat(()), 1
-    data = _bare(as_batch(data))
-    if size is None or _at_least(1, "batch_size", size) >= (n := count(data)):
-        return itertools.repeat((data,)), 1
-    data, per_pass = jax.device_get(data), -(-n // size)
-    passes = (np.resize(rng.permutation(n), (per_pass, size)) for _ in itertools.count())
-    return ((jax.device_put(take(data, rows)),) for order in passes for rows in order), per_pass
-
-
-def _origins(
-    arrays: Any, starts: int | Sequence[Any], rng: np.random.Generator
-) -> list[tuple[Any, np.ndarray]]:
+def starting_points(
+    problem: Problem, starts: int | Sequence[Any], rng: np.random.Generator
+) -> Origins:
     """The arrays and the free vector of each start."""
-    x = np.asarray(free_vector(arrays)[0])
+    arrays = problem.space.arrays
+    x = problem.position(arrays)
     if not isinstance(starts, Sequence):
         shifts = rng.normal(size=(_at_least(1, "starts", starts) - 1, len(x)))
         return [(arrays, x), *((arrays, x + shift) for shift in shifts)]
@@ -153,7 +169,7 @@ def _origins(
     layout = lambda tree: (jax.tree.structure(tree), [x.shape for x in jax.tree.leaves(tree)])
     if any(layout(other) != layout(arrays) for other in others):
         raise ValueError("Each of starts needs the structure, the marks and the shapes of params.")
-    return [(arrays, x), *((other, np.asarray(free_vector(other)[0])) for other in others)]
+    return [(arrays, x), *((other, problem.position(other)) for other in others)]
 
 
 def _refuse(problem: Problem, point: Point) -> None:
@@ -164,21 +180,20 @@ def _refuse(problem: Problem, point: Point) -> None:
             f"The loss is {point.loss} at the start, and must be finite. Look for NaN in the data "
             "or the parameters, an overflow, or a log or a root of a negative number."
         )
-    gradients = jax.tree.leaves_with_path(problem.unravel(jnp.asarray(point.gradient)))
-    path = next(path for path, gradient in gradients if not jnp.isfinite(gradient).all())
     raise ValueError(
-        f"The gradient in params{jax.tree_util.keystr(path)} is not finite at the start. A root or "
-        "a norm at 0 does that, and so does a jnp.where that hides a NaN. Start elsewhere."
+        f"The gradient in {problem.name(~np.isfinite(point.gradient))} is not finite at the start. "
+        "A root or a norm at 0 does that, and so does a jnp.where that hides a NaN. Start "
+        "elsewhere."
     )
 
 
-def _follow(descent: Descent, problem: Problem, point: Point, batches: Batches, bar: tqdm) -> Fit:
-    """Take up to the bar's number of steps. The result's `params` is still a free vector."""
+def _follow(descent: Descent, problem: Problem, point: Point, bar: tqdm) -> Fit:
+    """Take up to the bar's number of steps."""
     history, recent = [point.loss], deque([point.x], maxlen=8)
     stop = Stop(False, f"The loss was still moving after {len(bar)} steps. Allow more steps.")
     try:
         for _ in bar:
-            problem.batch = next(batches)
+            problem.next_batch()
             point = next(descent)
             history.append(point.loss)
             recent.append(point.x)
@@ -192,9 +207,5 @@ def _follow(descent: Descent, problem: Problem, point: Point, batches: Batches, 
         # On the very edge of a check, the loss may pass when compiled and fail when called.
         while complaint and len(recent) > 1 and problem.complaint(recent[-1]):
             del recent[-1], history[-1]
-    return Fit(recent[-1], history[-1], np.array(history), stop.converged, reason)
-
-
-def _mean_loss(problem: Problem, x: np.ndarray, batches: Batches, number: int) -> float:
-    losses = [problem.evaluate(x).loss for problem.batch in itertools.islice(batches, number)]
-    return float(np.mean(losses))
+    loss = problem.whole_loss(recent[-1], history[-1])
+    return Fit(problem.params(recent[-1]), loss, np.array(history), stop.converged, reason)

@@ -5,6 +5,7 @@ semi-definite matrix is a triangular factor. A tree of free coordinates has the 
 parameters, with an empty array for each leaf that is not trained.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from jax.flatten_util import ravel_pytree
 
 from kmjax._runtime.holding import Pinned
 from kmjax._runtime.operations import operation
-from kmjax._runtime.precision import epsilon, floats
+from kmjax._runtime.precision import callers_type, epsilon, floats
 from kmjax._runtime.transforms import tangent_only
 from kmjax.params.domains import Leaf, leaves, numeric, require_domains
 
@@ -39,10 +40,31 @@ def nothing(*_: Any) -> Array:
     return jnp.zeros(0)
 
 
+def _kept_type(leaf: Leaf) -> np.dtype:
+    """The type in which the caller keeps a leaf, which float64 work may have widened."""
+    return min(leaf.value.dtype, callers_type(), key=lambda dtype: dtype.itemsize)
+
+
+def free_shape(leaf: Leaf) -> tuple[int, ...]:
+    """The shape of a leaf's free coordinates."""
+    if not leaf.trained:
+        return (0,)
+    shape = leaf.value.shape
+    return (shape[0] * (shape[0] + 1) // 2,) if leaf.domain.semidefinite else shape
+
+
+def reach(leaf: Leaf) -> np.ndarray:
+    """The size of free coordinates beyond which their values would underflow or overflow."""
+    largest = float(jnp.finfo(_kept_type(leaf)).max)
+    if leaf.domain.semidefinite:
+        return np.asarray(largest**0.4)
+    return np.where(np.isfinite(bounds(leaf)).any(axis=0), 0.9 * np.log(largest), largest**0.9)
+
+
 def bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
-    """A leaf's bounds in its own precision, rounded inwards."""
+    """A leaf's bounds in the type in which it is kept, rounded inwards."""
     low, high = np.broadcast_arrays(leaf.domain.lower, leaf.domain.upper)
-    lower, upper = low.astype(leaf.value.dtype), high.astype(leaf.value.dtype)
+    lower, upper = low.astype(_kept_type(leaf)), high.astype(_kept_type(leaf))
     return (
         np.where(lower < low, np.nextafter(lower, upper), lower),
         np.where(upper > high, np.nextafter(upper, lower), upper),
@@ -52,7 +74,7 @@ def bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
 def _free_matrix(M: Array, margin: float) -> Array:
     diagonal = jnp.diagonal(M)
     size = jnp.sqrt(jnp.where(diagonal > 0, diagonal, jnp.where(M.any(), diagonal.max(), 1)))
-    unit, slack = M / size / size[:, None], 20 * len(M) * epsilon()
+    unit, slack = M / size / size[:, None], 20 * len(M) * float(np.finfo(callers_type()).eps)
     shift = jnp.where(jnp.linalg.eigvalsh(unit)[0] > slack, 0, max(margin, slack))
     factor = size[:, None] * jnp.linalg.cholesky(unit + shift * jnp.eye(len(M)))
     return factor[np.tril_indices(len(M))].astype(M.dtype)
@@ -65,7 +87,7 @@ def free_leaf(leaf: Leaf, margin: float = MARGIN) -> Array:
         return _free_matrix(x, margin)
     if not leaf.domain.bounded:
         return jnp.where(jnp.isinf(x), 0, x)
-    lower, upper = bounds(leaf)
+    lower, upper = (bound.astype(x.dtype) for bound in bounds(leaf))
 
     def log_gap(gap: Array, bound: np.ndarray) -> Array:
         inset = margin * np.minimum(upper - lower, np.where(bound == 0, 1, np.abs(bound)))
@@ -77,13 +99,10 @@ def free_leaf(leaf: Leaf, margin: float = MARGIN) -> Array:
 
 def within_reach(leaf: Leaf, u: Array) -> Array:
     """Free coordinates, clipped where their natural values would underflow or overflow."""
-    if leaf.domain.semidefinite:
-        limit = float(jnp.finfo(u.dtype).max) ** 0.4
-        return jnp.clip(u, -limit, limit)
-    if not leaf.domain.bounded:
+    if not (leaf.domain.semidefinite or leaf.domain.bounded):
         return u
-    limit = 0.9 * float(np.log(jnp.finfo(u.dtype).max))
-    return jnp.where(np.isfinite(bounds(leaf)).any(axis=0), jnp.clip(u, -limit, limit), u)
+    limit = reach(leaf).astype(u.dtype)
+    return jnp.clip(u, -limit, limit)
 
 
 def natural_leaf(leaf: Leaf, u: Array) -> Array:
@@ -97,7 +116,7 @@ def natural_leaf(leaf: Leaf, u: Array) -> Array:
         return (M + M.T) / 2
     if not leaf.domain.bounded:
         return jnp.where(jnp.isinf(x), x, u)
-    lower, upper = bounds(leaf)
+    lower, upper = (bound.astype(x.dtype) for bound in bounds(leaf))
     below, above = np.isfinite(lower), np.isfinite(upper)
     low, high = np.where(below, lower, 0), np.where(above, upper, 0)
     if below.all() and not above.any():
@@ -124,22 +143,28 @@ def split(params: Any) -> tuple[Any, Any]:
     return eqx.partition(params, eqx.is_array)
 
 
-@operation
-def _free_leaves(arrays: Any, wide: bool) -> list[Array]:
-    require_domains(arrays)
-    return jax.tree.leaves(to_free(arrays, MARGIN if wide else epsilon()))
-
-
-def free_vector(arrays: Any, wide: bool = True) -> tuple[Array, Callable[[Array], Any]]:
-    """The free coordinates as one vector, and the function from it back to their tree.
-
-    A value on a bound moves inside by `MARGIN` if `wide`, and otherwise by a rounding.
-    """
+def without_pinned(arrays: Any) -> Any:
+    """`arrays` with the same leaves inside an operation, which would make pinned data leaves."""
     is_pinned = lambda x: isinstance(x, Pinned)
-    unpinned = jax.tree.map(lambda x: None if is_pinned(x) else x, arrays, is_leaf=is_pinned)
-    return ravel_pytree(
-        jax.tree.unflatten(jax.tree.structure(arrays), _free_leaves(unpinned, wide))
-    )
+    return jax.tree.map(lambda x: None if is_pinned(x) else x, arrays, is_leaf=is_pinned)
+
+
+def free_vector(arrays: Any, margin: float) -> Array:
+    """The free coordinates as one vector, inside an operation, which checks the domains."""
+    require_domains(arrays)
+    return ravel_pytree(to_free(arrays, margin))[0]
+
+
+def unravel(arrays: Any, vector: Array) -> Any:
+    """The tree of free coordinates that `free_vector` has joined."""
+    shapes = [free_shape(leaf) for leaf in leaves(arrays)]
+    parts = jnp.split(vector, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+    return jax.tree.unflatten(jax.tree.structure(arrays), map(jnp.reshape, parts, shapes))
+
+
+@operation
+def _exact_vector(arrays: Any) -> Array:
+    return free_vector(arrays, epsilon())
 
 
 def unconstrain(params: Any) -> tuple[Array, Callable[[Array], Any]]:
@@ -149,9 +174,8 @@ def unconstrain(params: Any) -> tuple[Array, Callable[[Array], Any]]:
     the untrained values of `params`. This is the door to other optimisers and to samplers.
     """
     arrays, rest = split(params)
-    vector, unravel = free_vector(arrays, wide=False)
 
     def constrain(vector: Array) -> Any:
-        return eqx.combine(to_natural(arrays, unravel(floats(vector))), rest)
+        return eqx.combine(to_natural(arrays, unravel(arrays, floats(vector))), rest)
 
-    return vector, constrain
+    return _exact_vector(without_pinned(arrays)), constrain

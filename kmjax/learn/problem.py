@@ -1,103 +1,134 @@
-"""A user's loss and optimiser, compiled once as functions of one free vector."""
+"""Parameters as one free vector, and what descent needs of any loss of them."""
 
-from collections.abc import Callable
+import abc
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
-from kmjax._runtime.precision import float_type
-from kmjax.data.calling import scalar
-from kmjax.learn.descent import Point
-from kmjax.learn.free import map_trained, nothing, to_free, to_natural
-from kmjax.params.domains import unwrap
+from kmjax._runtime.operations import float64_operation, operation
+from kmjax._runtime.precision import Wide, float_type, rounded, to_device, with_all_digits
+from kmjax.kernel import Kernel
+from kmjax.learn.free import (
+    MARGIN,
+    bounds,
+    free_shape,
+    free_vector,
+    reach,
+    split,
+    to_natural,
+    unravel,
+    without_pinned,
+)
+from kmjax.learn.search import Axes, Point
+from kmjax.params.domains import Leaf, leaves
 
 
-class Problem:
-    """The loss of parameters made of `arrays` and the `rest`, and of the arguments in `batch`.
+class Space:
+    """The `given` parameters as `arrays` and the `rest`, and the meaning of their coordinates."""
 
-    `arrays` gives the values that are not trained. It and `batch` may be replaced by others of the
-    same shapes, without compiling again.
+    def __init__(self, given: Any, label: str = "params"):
+        self.given, self.label = given, label
+        self.arrays, self.rest = split(given)
+        self.leaves = list(leaves(self.arrays))
+        self.sizes = [math.prod(free_shape(leaf)) for leaf in self.leaves]
+        self.size = sum(self.sizes)
+        if not self.size:
+            raise ValueError(f"{label} holds nothing to train: all is Fixed, frozen or no number.")
+
+    def axes(self) -> Axes:
+        is_kernel = lambda node: isinstance(node, Kernel)
+        nodes = jax.tree.leaves(self.arrays, is_leaf=is_kernel)
+        in_kernel = [is_kernel(node) for node in nodes for _ in jax.tree.leaves(node)]
+        parts = [_axes(*row) for row in zip(self.leaves, in_kernel, strict=True) if row[0].trained]
+        return Axes(*(np.concatenate(column, axis=None) for column in zip(*parts, strict=True)))
+
+    def name(self, chosen: np.ndarray) -> str:
+        """The first few of the `chosen` coordinates, as the user would write them."""
+        ends, names = np.cumsum(self.sizes), []
+        for i in np.flatnonzero(chosen)[:4]:
+            leaf = self.leaves[number := np.searchsorted(ends, i, "right")]
+            index = np.unravel_index(i - ends[number] + self.sizes[number], free_shape(leaf))
+            entry = str(list(map(int, index))) if index and not leaf.domain.semidefinite else ""
+            names.append(f"{self.label}{leaf.path}{entry}")
+        return ", ".join(dict.fromkeys(names)) + (" and more" if chosen.sum() > 4 else "")
+
+
+def _axes(leaf: Leaf, in_kernel: bool) -> list[np.ndarray]:
+    below, above = np.isfinite(bounds(leaf))
+    logarithmic = below | above
+    # An infinite lengthscale makes a sound kernel, which ignores that coordinate.
+    escapes = ~(logarithmic & in_kernel)
+    axes = Axes(logarithmic, reach(leaf), ~below & escapes, ~above & escapes)
+    return [np.broadcast_to(part, free_shape(leaf)) for part in axes]
+
+
+def _position(arrays: Any) -> Wide[Array]:
+    return Wide(free_vector(arrays, MARGIN))
+
+
+def _values(arrays: Any, x: Array) -> Wide[list[Array]]:
+    return Wide(jax.tree.leaves(to_natural(arrays, unravel(arrays, x))))
+
+
+# Each of these is indexed by whether the work is in float64.
+_POSITION = operation(_position), float64_operation(_position)
+_VALUES = operation(_values), float64_operation(_values)
+
+
+class Problem(abc.ABC):
+    """A loss on a space, computed `in_float64` or else in the working precision.
+
+    `arrays` gives the values that are not trained. `start_from` replaces them without compiling.
     """
 
-    def __init__(
-        self,
-        loss: Callable[..., Array],
-        optimizer: optax.GradientTransformation,
-        arrays: Any,
-        rest: Any,
-        batch: tuple[Any, ...],
-    ):
-        self.loss, self.arrays, self.rest, self.batch = loss, arrays, rest, batch
-        shapes = jax.eval_shape(to_free, arrays)
-        is_log = lambda leaf, u: np.full(u.shape, leaf.domain.bounded, float_type())
-        flags, self.unravel = ravel_pytree(map_trained(is_log, nothing, arrays, shapes))
-        if not flags.size:
-            raise ValueError("params holds nothing to train: all is Fixed, frozen or no number.")
-        self.logarithmic = np.asarray(flags) > 0
-        self._natural = jax.jit(lambda x, arrays: to_natural(arrays, self.unravel(x)))
+    def __init__(self, space: Space, in_float64: bool):
+        self.space, self.in_float64 = space, in_float64
+        self.axes, self.name = space.axes(), space.name
+        self.dtype = np.dtype(np.float64) if in_float64 else float_type()
+        self.epsilon = float(np.finfo(self.dtype).eps)
+        self.start_from(space.arrays)
 
-        def objective(x: Array, arrays: Any, batch: tuple[Any, ...]) -> Array:
-            value = loss(unwrap(eqx.combine(self._natural(x, arrays), rest)), *batch)
-            return scalar(value, "The loss", "Take its sum or its mean.")
+    def start_from(self, arrays: Any) -> None:
+        self.arrays = arrays
+        self.operands = jax.tree.map(with_all_digits, arrays) if self.in_float64 else arrays
 
-        # The data that the loss closes over becomes an argument, as large constants compile slowly.
-        converted = eqx.filter_closure_convert(objective, flags, arrays, batch)
-        constants, code = eqx.partition(converted, eqx.is_array)
-        self._constants = jax.device_put(constants)
-        value = lambda x, constants, *args: eqx.combine(constants, code)(x, *args)
-        optimizer = optax.with_extra_args_support(optimizer)
-
-        def loss_and_gradient(*args: Any) -> tuple[Array, Array]:
-            return jax.value_and_grad(value)(*args)
-
-        def update(x: Array, loss: Array, gradient: Array, state: Any, *args: Any) -> Any:
-            free, grad = self.unravel(x), self.unravel(gradient)
-            value_fn = lambda free: value(ravel_pytree(free)[0], *args)
-            step, state = optimizer.update(
-                grad, state, free, value=loss, grad=grad, value_fn=value_fn
-            )
-            return ravel_pytree(step)[0], _strong(state)
-
-        self._init = jax.jit(lambda x: _strong(optimizer.init(self.unravel(x))))
-        self._evaluate, self._update = jax.jit(loss_and_gradient), jax.jit(update)
+    def position(self, arrays: Any) -> np.ndarray:
+        """The free vector of `arrays`, a little inside any bound that they lie on."""
+        return np.asarray(_POSITION[self.in_float64](without_pinned(arrays)).value, float)
 
     def params(self, x: np.ndarray) -> Any:
-        """The parameters at `x`, with their marks."""
-        return eqx.combine(self._natural(_narrow(x), self.arrays), self.rest)
+        """The parameters at `x`, with their marks, in the caller's type."""
+        values = _VALUES[self.in_float64](without_pinned(self.arrays), self.on_device(x)).value
+        kept = [
+            rounded(np.asarray(value)) if leaf.trained else leaf.value
+            for leaf, value in zip(leaves(self.arrays), values, strict=True)
+        ]
+        arrays = jax.tree.unflatten(jax.tree.structure(self.arrays), kept)
+        return eqx.combine(arrays, self.space.rest)
 
+    def on_device(self, x: np.ndarray | float) -> Array:
+        with np.errstate(over="ignore"):
+            return to_device(np.asarray(x, self.dtype))
+
+    @abc.abstractmethod
     def evaluate(self, x: np.ndarray) -> Point:
-        """The loss and its gradient at `x`."""
-        x = _narrow(x)
-        value, gradient = self._evaluate(x, self._constants, self.arrays, self.batch)
-        return Point(x.astype(float), float(value), np.asarray(gradient, float))
+        """The loss and its gradient at `x`, once that is rounded to the type of the work."""
 
-    def propose(self, point: Point, state: Any) -> tuple[np.ndarray, Any]:
-        """The optimiser's step from `point`, and its next state."""
-        state = self._init(_narrow(point.x)) if state is None else state
-        args = self._constants, self.arrays, self.batch
-        step, state = self._update(*map(_narrow, point), state, *args)
-        return np.asarray(step, float), state
+    def evaluate_all(self, xs: Sequence[np.ndarray]) -> list[Point]:
+        return [self.evaluate(x) for x in xs]
 
+    @abc.abstractmethod
     def complaint(self, x: np.ndarray) -> str:
-        """The message of the check that fails at `x`, if any, from a call that is not compiled."""
-        try:
-            self.loss(unwrap(self.params(x)), *self.batch)
-        except ValueError as error:
-            return str(error)
-        return ""
+        """The message of the check that fails at `x`, if any."""
 
+    def next_batch(self) -> None:  # noqa: B027
+        """Move on to the next minibatch, if there are any."""
 
-def _narrow(x: Any) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return np.asarray(x, float_type())
-
-
-def _strong(state: Any) -> Any:
-    """An optimiser's state without weak types, whose change would compile its step again."""
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
+    def whole_loss(self, x: np.ndarray, last: float) -> float:
+        """The loss at `x` over all the data, given the `last` one that was seen there."""
+        return last

@@ -1,0 +1,161 @@
+"""A user's loss, its data and its optimiser, compiled once as functions of one free vector."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from kmjax._runtime.operations import float64_operation, operation
+from kmjax._runtime.precision import Wide, in_float64, in_working_precision, to_device
+from kmjax._runtime.tiling import count, take
+from kmjax.data.batches import Batch, Table, is_field
+from kmjax.data.calling import apply, scalar
+from kmjax.data.points import plain
+from kmjax.learn.descent import Propose
+from kmjax.learn.free import to_natural, unravel
+from kmjax.learn.optimizers import adapted, holds
+from kmjax.learn.problem import Problem, Space
+from kmjax.learn.search import Point
+from kmjax.params.domains import unwrap
+
+
+def _bare(batch: Batch, named: bool) -> Wide[Any]:
+    """A batch as arrays. If `named`, its data frames stay whole."""
+    bare = lambda x: x if named and isinstance(x, Table) else plain(x)
+    return Wide(jax.tree.map(bare, batch, is_leaf=is_field))
+
+
+_BARE = operation(_bare), float64_operation(_bare)
+
+
+def _minibatches(data: Any, size: int, rng: np.random.Generator) -> Iterator[tuple[Any]]:
+    data, n = jax.device_get(data), count(data)
+    while True:
+        for rows in np.resize(rng.permutation(n), (-(-n // size), size)):
+            yield (jax.tree.map(to_device, take(data, rows)),)
+
+
+class Loss(Problem):
+    """`loss(params)`, or `loss(params, batch)` for `data`, whole or `batch_size` rows at a time."""
+
+    def __init__(
+        self,
+        loss: Callable[..., Array],
+        space: Space,
+        in_float64: bool,
+        data: Batch | None,
+        batch_size: int | None,
+        rng: np.random.Generator,
+    ):
+        super().__init__(space, in_float64)
+        self.loss = loss
+        self.per_pass = 1 if batch_size is None else -(-count(data) // batch_size)
+
+        def prepare(named: bool) -> None:
+            arguments = () if data is None else (_BARE[in_float64](data, named).value,)
+            self._batches: Iterator[tuple[Any, ...]] = itertools.repeat(arguments)
+            if batch_size is not None:
+                self._batches = _minibatches(arguments[0], batch_size, rng)
+            self.next_batch()
+            self._compile()
+
+        # A frame arrives as an array, unless the loss picks its columns by name with `select`.
+        try:
+            prepare(named=False)
+        except (ValueError, KeyError) as with_arrays:
+            if not any(isinstance(x, Table) for x in jax.tree.leaves(data, is_leaf=is_field)):
+                raise
+            try:
+                prepare(named=True)
+            except (TypeError, AttributeError):
+                raise with_arrays from None
+
+    def _compile(self) -> None:
+        within: Callable[..., Any] = in_float64 if self.in_float64 else lambda fn: fn
+
+        def call(params: Any, batch: tuple[Any, ...]) -> Array:
+            value = self.loss(params, *batch)
+            result = scalar(value, "The loss", "Take its sum or its mean.")
+            # `apply` runs a loss in float32 if it needs that, and a loss may cast by itself.
+            if getattr(value, "dtype", None) == np.float32:
+                self.epsilon = float(np.finfo(np.float32).eps)
+            return result
+
+        def objective(x: Array, arrays: Any, batch: tuple[Any, ...]) -> Array:
+            params = eqx.combine(to_natural(arrays, unravel(arrays, x)), self.space.rest)
+            return apply(call, given=(unwrap(params), batch))
+
+        def trace(*args: Any) -> None:
+            # Data that the loss closes over becomes an argument, as large constants compile slowly.
+            converted = eqx.filter_closure_convert(objective, *args)
+            constants, self._code = eqx.partition(converted, eqx.is_array)
+            self._constants = Wide(jax.tree.map(to_device, constants))
+
+        def loss_and_gradient(*args: Any) -> Wide[tuple[Array, Array]]:
+            return Wide(jax.value_and_grad(self._value)(*args))
+
+        origin = self.on_device(np.zeros(self.space.size))
+        jax.eval_shape(lambda: within(trace)(origin, self.operands, self.batch))
+        self._evaluate = jax.jit(within(loss_and_gradient))
+
+    def _value(self, x: Array, constants: Wide[Any], *args: Any) -> Array:
+        return eqx.combine(constants.value, self._code)(x, *args)
+
+    def evaluate(self, x: np.ndarray) -> Point:
+        at = self.on_device(x)
+        value, gradient = self._evaluate(at, self._constants, self.operands, self.batch).value
+        return Point(np.asarray(at, float), float(np.asarray(value)), np.asarray(gradient, float))
+
+    def complaint(self, x: np.ndarray) -> str:
+        try:
+            self.loss(unwrap(self.params(x)), *in_working_precision(self.batch))
+        except ValueError as error:
+            return str(error)
+        return ""
+
+    def next_batch(self) -> None:
+        self.batch = next(self._batches)
+
+    def whole_loss(self, x: np.ndarray, last: float) -> float:
+        if self.per_pass == 1:
+            return last
+        total = 0.0
+        for _ in range(self.per_pass):
+            self.next_batch()
+            total += self.evaluate(x).loss
+        return total / self.per_pass
+
+    def steps_of(self, optimizer: optax.GradientTransformation) -> Propose:
+        """The function that gives the optimiser's step from a point, and its next state."""
+        inner, tree = adapted(optimizer), lambda x: unravel(self.space.arrays, x)
+
+        @jax.jit
+        def update(x: Array, loss: Array, gradient: Array, state: Any, *args: Any) -> Any:
+            value_fn = lambda free: self._value(ravel_pytree(free)[0], *args)
+            extra = {"value": loss, "grad": tree(gradient), "value_fn": value_fn}
+            if holds(state, optax.contrib.SophiaState):
+                extra = {"obj_fn": value_fn}
+            step, state = inner.update(tree(gradient), state, tree(x), **extra)
+            return ravel_pytree(step)[0], _strong(state)
+
+        init = jax.jit(lambda x: _strong(inner.init(tree(x))))
+
+        def propose(point: Point, state: Any) -> tuple[np.ndarray, Any]:
+            x, loss, gradient = map(self.on_device, point)
+            args = self._constants, self.operands, self.batch
+            step, state = update(x, loss, gradient, init(x) if state is None else state, *args)
+            return np.asarray(step, float), state
+
+        return propose
+
+
+def _strong(state: Any) -> Any:
+    """An optimiser's state without weak types, whose change would compile its step again."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
