@@ -83,6 +83,7 @@ class Survey(NamedTuple):
         lengths: the length of a probe along each axis.
         doubtful: short steps along which the loss is flat, curves down, or is no parabola.
         roughness: how far the loss strays from a parabola within a probe, as it does at a kink.
+        kinked: whether it does stray so.
         flat: the axes along which nothing changed at all.
     """
 
@@ -90,6 +91,7 @@ class Survey(NamedTuple):
     lengths: np.ndarray
     doubtful: list[np.ndarray]
     roughness: float
+    kinked: bool
     flat: np.ndarray
 
 
@@ -161,8 +163,13 @@ class Surveyor:
         return _Probes(steps, changes, sizes, measured, np.array([point.misfit(e) for e in ends]))
 
     def _is_doubtful(self, probes: _Probes) -> np.ndarray:
-        curved = probes.misfits > self.resolved * probes.sizes + 10 * self.noise
-        return curved | ~probes.measured
+        return self._is_rough(probes) | ~probes.measured
+
+    def _is_rough(self, probes: _Probes) -> np.ndarray:
+        return probes.misfits > self.resolved * probes.sizes + 10 * self.noise
+
+    def _is_kinked(self, probes: _Probes) -> bool:
+        return bool(self._is_rough(probes).any())
 
     def whole(self, lengths: np.ndarray) -> Survey:
         """The Hessian along the axes, then again along the directions that this left unresolved."""
@@ -182,7 +189,9 @@ class Surveyor:
             if probes is not axes:
                 combined = list((rows * roots)[self._is_doubtful(probes)])
             rows = vectors.T @ rows / np.sqrt(np.maximum(np.abs(values), 1e-10))[:, None]
-            weak = np.abs(values) < self.resolved
+            excess = math.sqrt(self.target) * np.abs(rows / lengths).max(axis=1) / _FURTHEST
+            rows /= np.maximum(excess, 1)[:, None]
+            weak = (np.abs(values) < self.resolved) | (excess > 4)
             strong, signs = np.vstack([strong, rows[~weak]]), np.r_[signs, np.sign(values[~weak])]
             guesses = math.sqrt(self.target) * rows[weak]
             if not weak.any():
@@ -195,6 +204,7 @@ class Surveyor:
             lengths,
             downward + doubtful,
             float(np.minimum(axes.misfits, 1e4 * self.target).max()),
+            self._is_kinked(axes),
             ~axes.changes.any(axis=1) & (self.point.gradient == 0),
         )
 
@@ -229,6 +239,7 @@ class Surveyor:
             lengths,
             list(lengths * weakest * math.sqrt(self.target / largest)),
             float(np.minimum(probes.misfits, 1e4 * self.target).max()),
+            self._is_kinked(probes),
             (rows == 0) & (self.point.gradient == 0),
         )
 

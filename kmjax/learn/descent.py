@@ -4,6 +4,7 @@ The loop runs on the host around one compiled evaluation of the loss. So the los
 where a compiled line search would hold a second copy of it, and Ctrl-C works.
 """
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Generator
@@ -20,10 +21,11 @@ from kmjax.learn.curvature import (
     Surveyor,
     round_off,
 )
+from kmjax.learn.kinks import across_kinks
 from kmjax.learn.search import TRIALS, Landscape, Point, line_search
 
-# Up to this many parameters, a Hessian at the start costs fewer evaluations than it saves.
-_VERY_FEW = 32
+# The most doubtful directions that are walked along one by one. Each costs some 20 evaluations.
+_WALKS = 32
 # A log that has moved this far has changed its value by nine orders of magnitude.
 _FAR = 20.0
 
@@ -68,17 +70,19 @@ class QuasiNewton:
     """
 
     def __init__(self, landscape: Landscape, start: Point, tolerance: float):
-        self.landscape, self.start, self.point, self.tolerance = landscape, start, start, tolerance
+        self.landscape, self.start, self.point = landscape, start, start
+        self.tolerance = max(tolerance, landscape.epsilon)
         self.rng = np.random.default_rng(0)
         self.lengths = 1e-5 * np.where(landscape.axes.logarithmic | (start.x == 0), 1, abs(start.x))
         self.surveyed, self.noise, self.roughness = start, landscape.epsilon * abs(start.loss), 0.0
+        self.least_size, self.vanishing = 1e-200, 1e-9 * start.loss
         self.obstacle: np.ndarray | None = None
 
     @property
     def size(self) -> float:
         """The scale of the loss, which is never 0."""
         fallen = self.landscape.epsilon * abs(self.start.loss)
-        return max(abs(self.point.loss), 1e-200) if self.point.loss else fallen or 1.0
+        return max(abs(self.point.loss), self.least_size) if self.point.loss else fallen or 1.0
 
     @property
     def negligible(self) -> float:
@@ -93,7 +97,7 @@ class QuasiNewton:
 
     def run(self) -> Descent:
         count, gradient = len(self.point.x), np.abs(self.point.gradient).max()
-        survey = self._survey() if count <= _VERY_FEW or not gradient else None
+        survey = self._survey() if count <= self.landscape.surveyed_at_once or not gradient else None
         metric = survey.metric if survey else LimitedMetric(np.full(count, 1 / gradient))
         budget = int(np.clip(2 * count, 15, 300))
         while True:
@@ -101,24 +105,24 @@ class QuasiNewton:
             stalled = yield from self._steps(metric, budget)
             if isinstance(stalled, Stop):
                 return stalled
-            vanishing = abs(self.point.loss) <= 1e-10 * abs(self.start.loss)
-            if vanishing and (stop := self._along_the_ray()):
-                return stop
             gain = self.surveyed.loss - self.point.loss
             if survey and gain <= (self.level if self.obstacle is None else 1e-5 * self.size):
                 stop = yield from self._judge(survey, promised)
                 if stop:
                     return stop
-            # Surveys grow rarer, which leaves BFGS the long runs that it needs among kinks.
             budget = budget if stalled else int(1.5 * budget)
             survey = self._survey()
-            metric = survey.metric
+            # Differences across kinks say less than BFGS has learned from its steps.
+            if stalled or not survey.kinked or isinstance(metric, LimitedMetric):
+                metric = survey.metric
 
     def _survey(self) -> Survey:
         self.surveyed, self.noise = self.point, round_off(self.landscape, self.point, self.rng)
         surveyor = Surveyor(self.landscape, self.point, self.size, self.noise)
-        is_few = len(self.lengths) <= FEW
-        survey = surveyor.whole(self.lengths) if is_few else surveyor.partial(self.lengths, self.rng)
+        if len(self.lengths) <= FEW:
+            survey = surveyor.whole(self.lengths)
+        else:
+            survey = surveyor.partial(self.lengths, self.rng)
         self.lengths = np.where(survey.flat, self.lengths, survey.lengths)
         self.roughness = survey.roughness
         return survey
@@ -132,14 +136,17 @@ class QuasiNewton:
             if not 0 < (promised := -before.slope(direction) / 2) < math.inf:
                 return True
             noise = max(self.negligible, self.landscape.epsilon**0.75 * self.size)
-            found, self.obstacle = line_search(self.landscape, before, direction, noise)
+            found, obstacle = line_search(self.landscape, before, direction, noise)
+            if obstacle is not None or (found and before.loss - found.loss > self.level):
+                self.obstacle = obstacle
             if found is None:
                 return True
             metric.update(before, found)
             self.point = found
             yield found
-            if stop := self._at_an_end(found.x - before.x):
+            if stop := self._overflow() or self._along_the_ray():
                 return stop
+            self._note_zero(before)
             least = self.negligible if self.obstacle is None else 1e-5 * self.size
             gain = before.loss - found.loss
             idle = idle + 1 if gain <= least else 0
@@ -148,17 +155,20 @@ class QuasiNewton:
                 return True
         return False
 
-    def _at_an_end(self, step: np.ndarray) -> Stop | None:
-        """The verdict if the position is about to overflow, or the loss has shrunk to nothing."""
-        x, loss, gradient = self.point
-        axes, epsilon = self.landscape.axes, self.landscape.epsilon
+    def _overflow(self) -> Stop | None:
+        """The verdict if the position is about to overflow while the loss still falls."""
+        (x, _, gradient), axes = self.point, self.landscape.axes
         pull = -gradient * np.where(axes.logarithmic, np.sign(x), x)
         if (beyond := (np.abs(x) >= axes.limit) & (pull > 1e-6 * self.size)).any():
             return Stop(False, self._unbounded("is", beyond))
-        still = np.abs(step) <= epsilon**0.75 * np.maximum(np.abs(x), np.abs(self.start.x))
-        if 0 <= loss <= epsilon**4 * abs(self.start.loss) and still.all():
-            return Stop(True, "The loss has fallen to zero.")
         return None
+
+    def _note_zero(self, before: Point) -> None:
+        """Give a loss that falls to 0 a scale, as its gains never grow small beside itself."""
+        (x, loss, _), epsilon = self.point, self.landscape.epsilon
+        still = np.abs(x - before.x) <= epsilon**0.75 * np.maximum(np.abs(x), np.abs(self.start.x))
+        if still.all() and loss <= min(epsilon**4 * abs(self.start.loss), 0.9 * before.loss):
+            self.least_size = max(self.least_size, 100 * loss / self.tolerance)
 
     def _unbounded(self, verb: str, chosen: np.ndarray) -> str:
         return (
@@ -185,10 +195,13 @@ class QuasiNewton:
 
     def _along_the_ray(self) -> Stop | None:
         """The verdict if a vanishing loss goes on vanishing, straight ahead and without end."""
-        x, loss, gradient = self.point
+        x, loss, _ = self.point
+        if not 0 < loss < self.vanishing:
+            return None
+        self.vanishing = loss / 100
         for ray in (x - self.start.x, np.where(self.landscape.axes.logarithmic, 0, x)):
-            ahead = (self.landscape.evaluate(x + t * ray).loss for t in (1, 8, 64))
-            if ray.any() and gradient.any() and all(0 <= far <= loss for far in ahead):
+            ahead = (self.landscape.evaluate(x + t * ray).loss for t in (1, 8, 64, 512))
+            if all(0 <= b <= a for a, b in itertools.pairwise(itertools.chain([loss / 2], ahead))):
                 return self._escape(ray)
         return None
 
@@ -210,7 +223,7 @@ class QuasiNewton:
                 far = min(far, t)
             if trial.finite and trial.loss < lowest.loss - least:
                 lowest = trial
-            elif lowest is not start or rise > 1e3 * self.level:
+            elif rise > 1e3 * self.level or lowest.loss < start.loss - self.level:
                 rises_at = t if trial.finite else math.inf
                 break
             if t >= furthest:
@@ -224,6 +237,9 @@ class QuasiNewton:
             is_level = trial.finite and trial.loss <= start.loss + least
             sloped |= is_level and trial.slope(step) != 0
             near, far = (t, far) if is_level and trial.slope(step) <= 0 else (near, t)
+        # Far along a direction that the loss ignores, round-off grows and can pass for a gain.
+        if 0 < (gain := start.loss - lowest.loss) < 1e-3 * self.size:
+            lowest = lowest if gain > 4 * round_off(self.landscape, lowest, self.rng) else start
         return _Walk(lowest, math.inf if far == math.inf else level_until, rises_at, sloped)
 
     def _directions(self, survey: Survey) -> list[np.ndarray]:
@@ -236,11 +252,22 @@ class QuasiNewton:
             weights = np.linalg.lstsq(span, aim / survey.lengths, rcond=1e-12)[0]
             if weights.any():
                 joint.append(survey.lengths * (span @ weights) / np.abs(weights).max())
-        return joint + survey.doubtful[:_VERY_FEW]
+        return joint + survey.doubtful[:_WALKS]
 
     def _judge(self, survey: Survey, promised: float) -> Generator[Point, None, Stop | None]:
         """The verdict where Newton's step has gained nothing, or None if a walk leads further."""
         escape, before = None, self.point
+        if self.obstacle is not None and promised > self.negligible:
+            return self._failure()
+        if survey.kinked or promised > 10 * self.level:
+            found = across_kinks(
+                self.landscape, before, 10 * survey.lengths, 10 * self.level, self.negligible
+            )
+            if found is None and promised > 10 * max(self.level, self.roughness):
+                return self._failure()
+            if found is not None and found is not before:
+                self.point = found
+                yield found
         for step in self._directions(survey):
             ahead, back = self._walk(step), self._walk(-step)
             lowest = min(ahead.lowest, back.lowest, key=lambda point: point.loss)
@@ -250,16 +277,16 @@ class QuasiNewton:
             if lowest is not self.point:
                 self.point = lowest
                 yield lowest
-                if stop := self._at_an_end(lowest.x - before.x):
+                if stop := self._overflow():
                     return stop
-        if before.loss - self.point.loss > (self.level if self.obstacle is None else 1e-5 * self.size):
+        if before.loss - self.point.loss > self.level:
             return None
         # A log-likelihood that round-off swamps has a scale that has shrunk to the last digits.
         swamped = self.point.loss < 0 and self.noise > 1e-4 * max(self.size, 1)
-        if swamped or promised > 10 * max(self.level, self.roughness):
+        if swamped:
             return self._failure()
         if survey.flat.all() and self.point is self.start:
-            return Stop(False, "The loss is flat around the start, and far beyond. Start elsewhere.")
+            return Stop(False, "The loss is flat far around the start. Start elsewhere.")
         note = f" It is flat in {self.landscape.name(survey.flat)}." if survey.flat.any() else ""
         return escape or Stop(True, _SETTLED + note)
 
@@ -269,7 +296,7 @@ class QuasiNewton:
         if far.any():
             return Stop(False, self._unbounded("seems", far), self.obstacle)
         if self.obstacle is not None:
-            return Stop(False, f"{_BLOCKED} It was still falling, and may be unbounded.", self.obstacle)
+            return Stop(False, f"{_BLOCKED} It still falls, and may be unbounded.", self.obstacle)
         return Stop(
             False,
             "The loss does not fall along its gradient, which is not zero. The gradient is "

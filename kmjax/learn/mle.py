@@ -105,6 +105,8 @@ _TILES, _LOSSES, _CHECK = ((operation(f), float64_operation(f)) for f in (_tiles
 class _Likelihood(Problem):
     """The negated log-likelihood. Its programs are operations, which later calls find compiled."""
 
+    surveyed_at_once = 8 * _TOGETHER
+
     def __init__(self, log_density: Held, space: Space, X: Batch):
         super().__init__(space, in_float64=space.size <= FEW)
         self.log_density, self.X = log_density, X

@@ -86,6 +86,8 @@ class Problem(abc.ABC):
     `arrays` gives the values that are not trained. `start_from` replaces them without compiling.
     """
 
+    surveyed_at_once = 16
+
     def __init__(self, space: Space, in_float64: bool):
         self.space, self.in_float64 = space, in_float64
         self.axes, self.name = space.axes(), space.name

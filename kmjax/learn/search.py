@@ -53,10 +53,17 @@ class Axes(NamedTuple):
 
 
 class Landscape(Protocol):
-    """All that descent knows of a loss. `epsilon` is that of the type in which it is computed."""
+    """All that descent knows of a loss.
+
+    Attributes:
+        axes: the meaning of the coordinates.
+        epsilon: that of the type in which the loss is computed.
+        surveyed_at_once: the most parameters for which a Hessian at the start pays for itself.
+    """
 
     axes: Axes
     epsilon: float
+    surveyed_at_once: int
 
     def evaluate(self, x: np.ndarray) -> Point: ...
 

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 
 import kmjax as km
+from kmjax._runtime.precision import unrounded
 
 rng = np.random.default_rng(2)
 
@@ -146,8 +148,7 @@ def test_several_starts_share_one_compilation(caplog):
         result = km.fit(loss, 0.1, starts=8, key=jax.random.key(0))
     assert result.params < -0.5
     assert len(traces) == 1
-    for name in ("loss_and_gradient", "update"):
-        assert sum(m.startswith(f"Compiling jit({name})") for m in caplog.messages) == 1
+    assert sum(m.startswith("Compiling jit(loss_and_gradient)") for m in caplog.messages) == 1
     assert km.fit(loss, 0.1).params > 0
     assert km.fit(loss, 0.1, starts=[-1]).params == pytest.approx(result.params)
 
@@ -174,3 +175,93 @@ def test_progress_shows_on_a_long_run_in_a_terminal(terminal, progress, monkeypa
     monkeypatch.setattr("tqdm.std.time", lambda: start + next(clock))
     km.fit(jnp.cos, 1.0, optax.sgd(0.1), 5, progress=progress)
     assert ("loss=" in screen.getvalue()) == (terminal and progress)
+
+
+@pytest.mark.parametrize("start", [(4e4, 2e4), (0, 1)])
+def test_units_do_not_matter_and_results_keep_their_digits(start, float32):
+    x = 1.7e9 * (start[0] == 0) + np.random.default_rng(0).normal(5e4, 1e4, 500)
+    loss = lambda p, x: jnp.sum(jnp.log(p[1]) + ((x - p[0]) / p[1]) ** 2 / 2)
+    result = km.fit(loss, (start[0], km.Positive(start[1])), data=x)
+    assert result.converged
+    mean, sd = km.unwrap(result.params)
+    assert mean.dtype == sd.dtype == np.float32
+    assert unrounded(mean) == pytest.approx(x.mean(), abs=0.01)
+    assert sd == pytest.approx(x.std(), rel=1e-6)
+
+
+@pytest.mark.parametrize("size", [2, 2000])
+def test_a_saddle_is_left(size, float32):
+    signs = np.where(np.arange(size) == 1, -1.0, 1.0)
+    result = km.fit(lambda x: jnp.sum(signs * x**2 + x**4), 1.0 * (signs > 0))
+    assert (result.converged, result.loss) == (True, pytest.approx(-0.25))
+
+
+@pytest.mark.slow
+def test_many_parameters_in_any_units(float32):
+    units = 10 ** np.random.default_rng(0).uniform(-4, 4, 3000)
+    result = km.fit(lambda x: jnp.sum(jnp.logaddexp(x / units - 2, 2 - x / units)), np.zeros(3000))
+    assert result.converged
+    np.testing.assert_allclose(result.params / units, 2, rtol=0.02)
+
+
+def test_a_flat_start_and_a_collapsing_variance_are_named(float32):
+    flat = km.fit(lambda x: -jnp.exp(-((x - 1e3) ** 2)), 0.0)
+    assert not flat.converged
+    assert "flat" in flat.reason
+    loss = lambda p: jnp.log(p["sd"]) + ((3.3 - p["mean"]) / p["sd"]) ** 2
+    collapsed = km.fit(loss, {"mean": 0.0, "sd": km.Positive(1.0)})
+    assert not collapsed.converged
+    assert "unbounded" in collapsed.reason
+    assert "params['sd']" in collapsed.reason
+
+
+@pytest.mark.parametrize("kind", ["draws", "scans", "casts"])
+def test_a_loss_that_needs_float32_means_the_same(kind, float32):
+    draw = lambda: jax.random.normal(jax.random.key(0), (50,))
+    x = np.asarray(draw())
+
+    def loss(p):
+        term = lambda x: jnp.log(p[1]) + ((x - p[0]) / p[1]) ** 2 / 2
+        if kind == "scans":
+            return jax.lax.scan(lambda total, x: (total + term(x), None), np.float32(0), x)[0]
+        return term(draw()).sum() if kind == "draws" else 1.0 * term(x).astype("float32").sum()
+
+    result = km.fit(loss, (3.0, km.Positive(5.0)))
+    assert result.converged
+    np.testing.assert_allclose(jax.tree.leaves(result.params), [x.mean(), x.std()], atol=1e-4)
+
+
+def test_a_frame_arrives_as_an_array_unless_the_loss_names_its_columns(float32):
+    frame = pd.DataFrame({"one": np.ones(11), "year": np.arange(2010, 2021)})
+    y = 2 * (frame.year - 2010) + np.random.default_rng(0).normal(size=11)
+    result = km.fit(lambda b, d: jnp.sum((d[0] @ b - d[1]) ** 2), np.zeros(2), data=(frame, y))
+    np.testing.assert_allclose(result.params, np.linalg.lstsq(frame, y)[0], rtol=1e-6)
+
+    loss = lambda k, frame: (km.gram(km.select(k, "year"), frame)[0, 1] - np.exp(-1 / 8)) ** 2
+    for data in (frame, frame.assign(text="a")):
+        assert km.fit(loss, km.RBF(), data=data).params.lengthscale == pytest.approx(2)
+    with pytest.raises(ValueError, match="Column 'text'"):
+        km.fit(lambda b, X: jnp.sum(X @ b), np.zeros(3), data=frame.assign(text="a"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "optimizer",
+    [optax.lookahead(optax.adam(0.1), 5, 0.5), optax.contrib.sophia(0.03), optax.sm3(0.3)],
+    ids=["lookahead", "sophia", "sm3"],
+)
+def test_optimizers_with_needs_of_their_own(optimizer, float32):
+    start = {"scale": km.Positive(1.0), "matrix": jnp.zeros((2, 2)), "fixed": km.Fixed(2.0)}
+    loss = lambda p: (p["scale"] - p["fixed"]) ** 2 + jnp.sum((p["matrix"] - 1) ** 2)
+    assert km.fit(loss, start, optimizer, 400).loss < 1e-2
+
+    own, marked = km.constrained(optimizer), lambda p: loss(km.unwrap(p))
+    updates, _ = own.update(jax.grad(marked)(start), own.init(start), start, obj_fn=marked)
+    assert marked(optax.apply_updates(start, updates)) < marked(start)
+
+
+def test_a_stalled_optimizer_is_not_convergence(float32):
+    loss = lambda x: 1 + (x[0] - 1) ** 2 + (1e-5 * x[1] - 1) ** 2
+    result = km.fit(loss, np.zeros(2), optax.sgd(0.3))
+    assert (result.converged, result.loss) == (False, pytest.approx(2))
+    assert "stalled" in result.reason

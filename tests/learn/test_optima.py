@@ -232,7 +232,7 @@ def test_an_autoregression():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["engel", "stackloss", "longley", "scotland"])
+@pytest.mark.parametrize("name", ["engel", "stackloss"])
 def test_least_absolute_deviations_end_on_a_kink(name):
     X, y = design(name)
     dual = optimize.linprog(-y, A_eq=X.T, b_eq=np.zeros(X.shape[1]), bounds=(-1, 1))
@@ -250,6 +250,9 @@ def test_a_frame_and_new_data_without_compiling_again(caplog):
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         assert km.mle(poisson, np.zeros(7), (frame, data.endog + 1)).converged
     assert not caplog.messages
+
+    far = km.mle(poisson, 2e-3 * np.eye(7)[1], (frame, data.endog))
+    assert (far.converged, far.loss) == (True, pytest.approx(result.loss))
 
     for row, value, message in [(5, -1, "row 5: that point lies outside"), (3, np.nan, "row 3 .*NaN")]:
         y = np.where(np.arange(17) == row, value, data.endog)

@@ -54,13 +54,31 @@ def test_mauna_loa_runs_under_default_settings(mauna_loa, float32):
     assert found == pytest.approx(-117.022637, abs=2e-5)
 
 
+@pytest.mark.slow
+def test_mauna_loa_is_fitted_under_default_settings(mauna_loa, float32):
+    loss = lambda p: -km.log_marginal_likelihood(p[0], *mauna_loa, noise=p[1])
+    result = km.fit(loss, (book_kernel(), km.Positive(0.19**2)))
+    assert result.converged
+    assert -loss(result.params) >= -115.05031
+
+
 def test_diabetes(precision):
     X, y = load_diabetes(return_X_y=True)
     X, y = X / X.std(axis=0), (y - y.mean()) / y.std()
     loss = lambda p: -km.log_marginal_likelihood(p[0], X, y, noise=p[1])
     result = km.fit(loss, (1.0 * km.RBF(np.ones(10)), km.Positive(1.0)))
     assert result.converged
-    assert -result.loss >= -478.42628 - precision(2e-3, 0)  # scikit-learn's, from the same start
+    assert -result.loss >= -478.42628  # scikit-learn's, from the same start
+
+
+@pytest.mark.slow
+def test_a_start_where_the_gram_matrix_is_the_identity(float32):
+    X, y = load_diabetes(return_X_y=True, scaled=False)
+    X, y = X[:150], (y[:150] - y[:150].mean()) / y[:150].std()
+    loss = lambda k: -km.log_marginal_likelihood(k, X, y, noise=0.5)
+    result = km.fit(loss, km.RBF(np.ones(10)))
+    assert result.converged
+    assert result.loss < result.history[0] - 30
 
 
 @pytest.mark.slow
