@@ -21,8 +21,13 @@ _PROBE_SHARE = 1e-10
 # Directions are probed up to this many times further than their axes are, which resolves
 # curvatures down to 1e-14 of the diagonal. Weaker ones are lost in the round-off of float64.
 _FURTHEST = 1e7
-# The most doubtful directions that a survey names, and the size of its Krylov space.
+# The most downward directions that a survey names, and the size of its Krylov space.
 _DIRECTIONS = 32
+
+
+def _affordable(vectors: int, size: int) -> int:
+    """How many of these pairs of `vectors` to keep: half a gigabyte of them, but at least 5."""
+    return int(np.clip(2**25 // size, 5, vectors))
 
 
 class DenseMetric:
@@ -52,7 +57,7 @@ class LimitedMetric:
 
     def __init__(self, diagonal: np.ndarray):
         self.diagonal = diagonal
-        memory = int(np.clip(2**25 // len(diagonal), 5, 30))  # Half a gigabyte, where 5 fit in it.
+        memory = _affordable(30, len(diagonal))
         self.pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=memory)
 
     def direction(self, gradient: np.ndarray) -> np.ndarray:
@@ -220,9 +225,9 @@ class Surveyor:
                 lengths = lengths / np.sqrt(np.maximum(share, 1e-8))
             logs = self.landscape.axes.logarithmic
             lengths = np.where(logs, np.minimum(lengths, LONGEST_PROBE), lengths)
-        basis, images = np.zeros((2, _DIRECTIONS, len(lengths)))
+        basis, images = np.zeros((2, _affordable(_DIRECTIONS, len(lengths)), len(lengths)))
         vector, stretch = rng.normal(size=len(lengths)), math.sqrt(len(lengths))
-        for i in range(_DIRECTIONS):
+        for i in range(len(basis)):
             vector = vector + 1e-6 * vector.std() * rng.normal(size=len(vector))
             for _ in range(2):
                 vector = vector - basis @ vector @ basis
@@ -231,9 +236,9 @@ class Surveyor:
             stretch = probe.steps[0] / lengths @ basis[i]
             images[i] = lengths * probe.changes[0] / stretch
             vector = images[i] if images[i].any() else rng.normal(size=len(vector))
-        values, vectors = np.linalg.eigh(_symmetric(images @ basis.T, np.zeros(_DIRECTIONS, bool)))
+        values, vectors = np.linalg.eigh(_symmetric(images @ basis.T, np.zeros(len(basis), bool)))
         largest = np.abs(values).max() or self.target
-        weakest = (vectors.T @ basis)[values < self.resolved * largest][:3]
+        weakest = vectors.T[values < self.resolved * largest][:3] @ basis
         return Survey(
             LimitedMetric(lengths**2 / largest),
             lengths,

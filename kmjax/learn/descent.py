@@ -97,7 +97,9 @@ class QuasiNewton:
 
     def run(self) -> Descent:
         count, gradient = len(self.point.x), np.abs(self.point.gradient).max()
-        survey = self._survey() if count <= self.landscape.surveyed_at_once or not gradient else None
+        survey = (
+            self._survey() if count <= self.landscape.surveyed_at_once or not gradient else None
+        )
         metric = survey.metric if survey else LimitedMetric(np.full(count, 1 / gradient))
         budget = int(np.clip(2 * count, 15, 300))
         while True:

@@ -12,7 +12,7 @@ import optax
 from jax import Array
 from tqdm import tqdm
 
-from kmjax._runtime.tiling import count, take
+from kmjax._runtime.tiling import count
 from kmjax.data.batches import as_batch
 from kmjax.kernel import Kernel
 from kmjax.learn.curvature import FEW

@@ -254,7 +254,10 @@ def test_a_frame_and_new_data_without_compiling_again(caplog):
     far = km.mle(poisson, 2e-3 * np.eye(7)[1], (frame, data.endog))
     assert (far.converged, far.loss) == (True, pytest.approx(result.loss))
 
-    for row, value, message in [(5, -1, "row 5: that point lies outside"), (3, np.nan, "row 3 .*NaN")]:
+    for row, value, message in [
+        (5, -1, "row 5: that point lies outside"),
+        (3, np.nan, "row 3 .*NaN"),
+    ]:
         y = np.where(np.arange(17) == row, value, data.endog)
         with pytest.raises(ValueError, match=message):
             km.mle(poisson, np.zeros(7), (frame, y))
