@@ -149,6 +149,9 @@ class QuasiNewton:
             if stop := self._overflow() or self._along_the_ray():
                 return stop
             self._note_zero(before)
+            if ahead := self._leap(before):
+                self.point = ahead
+                yield ahead
             least = self.negligible if self.obstacle is None else 1e-5 * self.size
             gain = before.loss - found.loss
             idle = idle + 1 if gain <= least else 0
@@ -164,6 +167,23 @@ class QuasiNewton:
         if (beyond := (np.abs(x) >= axes.limit) & (pull > 1e-6 * self.size)).any():
             return Stop(False, self._unbounded("is", beyond))
         return None
+
+    def _leap(self, before: Point) -> Point | None:
+        """The end of the tails that logs are sliding down, if the loss still falls outwards there.
+
+        Near a bound the loss is exponential in the log, and each step only halves what is left.
+        """
+        x, loss, gradient = self.point
+        step, left = x - before.x, np.abs(gradient)
+        rate = np.log(before.gradient / gradient) / np.abs(step)
+        sliding = self.landscape.axes.logarithmic & (np.abs(step) > 0.4) & (step * gradient < 0)
+        sliding &= (rate > 0.7) & (rate < 2.5) & (self.negligible < left) & (left < self.size / 300)
+        if not sliding.any():
+            return None
+        leap = np.where(sliding, np.sign(step) * np.log(10 * left / self.negligible) / rate, 0)
+        ahead = self.landscape.evaluate(x + leap)
+        is_end = ahead.finite and ahead.loss < loss and (ahead.gradient * leap <= 0).all()
+        return ahead if is_end else None
 
     def _note_zero(self, before: Point) -> None:
         """Give a loss that falls to 0 a scale, as its gains never grow small beside itself."""
