@@ -62,6 +62,9 @@ class Kernel(eqx.Module):
         own = nodes(self, lambda x: isinstance(x, Kernel) and x is not self)
         object.__setattr__(self, "_editions", review(own))
 
+    def __deepcopy__(self, memo: Any) -> "Kernel":
+        return self  # A kernel is immutable, and copies of its leaves would forget their digits.
+
     def __repr__(self) -> str:
         return construction(self)
 

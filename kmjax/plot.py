@@ -8,6 +8,7 @@ from jax import Array
 
 import kmjax as km
 from kmjax._runtime.precision import epsilon
+from kmjax.data.labels import require_same_index
 from kmjax.extras import needs
 from kmjax.learn.fitting import Fit
 from kmjax.learn.regression import Posterior
@@ -51,6 +52,7 @@ def _grid(x: Any) -> np.ndarray:
 
 def gram(k: km.Kernel, X: Any, labels: Any = None, *, ax: Axes | None = None) -> Axes:
     """The Gram matrix as a heat map, with the points sorted by `labels` if given."""
+    require_same_index(X=X, labels=labels)
     K = _matrix(k, X)
     if labels is not None:
         names, classes = _classes(labels, len(K))
@@ -149,6 +151,7 @@ def spectrum(k: km.Kernel, X: Any, *, ax: Axes | None = None, **style: Any) -> A
 
 def embedding(k: km.Kernel, X: Any, labels: Any = None, *, ax: Axes | None = None) -> Axes:
     """The points on their first two kernel principal components, coloured by `labels` if given."""
+    require_same_index(X=X, labels=labels)
     K = _matrix(k, X)
     if len(K) < 2:
         raise ValueError("An embedding needs at least two points.")

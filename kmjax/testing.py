@@ -11,7 +11,8 @@ from jax import Array
 
 from kmjax._runtime.precision import Wide, epsilon, float_type, in_working_precision
 from kmjax._runtime.tiling import count, take
-from kmjax.data.batches import as_batch, is_field
+from kmjax.data.batches import as_batch
+from kmjax.data.fields import is_field
 from kmjax.kernel import Kernel, as_kernel, replace_all, traits_of
 from kmjax.ops.dense import diag, distance, features, gram
 from kmjax.params.domains import Leaf, leaves

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from kmjax._runtime.precision import Wide
-from kmjax.data.batches import Batch, Padded, Table, Unusable
+from kmjax.data.batches import Batch, Padded
+from kmjax.data.fields import Table, Unusable
 from kmjax.io.archive import Archive
 
 
@@ -36,7 +37,7 @@ def put_points(archive: Archive, name: str, X: Batch) -> None:
         return archive.note(name, kind="none")
     labels: Any
     if isinstance(X, Table):
-        kind, labels, parts = "frame", X.names, X.columns
+        kind, labels, parts = "frames" if X.is_nested else "frame", X.names, X.columns
     elif isinstance(X, dict):
         kind, labels, parts = "dict", tuple(X), tuple(X.values())
     elif isinstance(X, tuple) and hasattr(X, "_fields"):
@@ -62,7 +63,8 @@ def get_points(archive: Archive, name: str, convert: Callable[[np.ndarray], Any]
     builders: dict[str, Callable[[], Batch]] = {
         "none": lambda: None,
         "unusable": lambda: Unusable(np.zeros(facts["length"], np.float32), facts["reason"]),
-        "frame": lambda: Table(parts, labels),
+        "frame": lambda: Table.of_columns(parts, labels),
+        "frames": lambda: Table.of_columns(parts, labels, nested=True),
         "dict": lambda: dict(zip(labels, parts, strict=True)),
         "padded": lambda: Padded(*parts),
         "record": lambda: collections.namedtuple("Point", labels)(*parts),

@@ -12,7 +12,7 @@ import numpy as np
 
 from kmjax._runtime.holding import Encoded, Pinned, PyTree, Static
 from kmjax._runtime.precision import Wide, float_type, rounded, to_device, with_all_digits
-from kmjax.data.batches import Table, Unusable
+from kmjax.data.fields import Table, Unusable
 from kmjax.fisher.kernel import Fisher, ReadyFisher, problem_of
 from kmjax.fisher.model import Model
 from kmjax.fisher.routes import Problem
@@ -22,6 +22,7 @@ from kmjax.io.archive import Archive, Facts, FilePath, is_key, mismatch
 from kmjax.io.points import as_json
 from kmjax.kernel import Kernel
 from kmjax.kernels.freezing import Frozen, snapshot
+from kmjax.kernels.processes import ChangePoint, change_point
 from kmjax.kernels.tying import untied
 from kmjax.learn.regression import Posterior
 from kmjax.likelihood.priors import Density, Placed, Prior
@@ -72,7 +73,11 @@ def _segment(label: Any) -> str:
 def _parts(node: Any) -> _Parts:
     if isinstance(node, Table):
         columns = dict(zip(map(_segment, node.names), node.columns, strict=True))
-        return _Parts(columns, lambda new: Table(tuple(new), node.names))
+        return _Parts(columns, lambda new: Table.of_columns(new, node.names, node.is_nested))
+    if isinstance(node, ChangePoint):
+        children = {"/before": node.before, "/after": node.after}
+        children |= {"/location": node.exact_location(), "/width": node.width}
+        return _Parts(children, lambda new: change_point(*new, column=node.column))
     if isinstance(node, ReadyFisher):
         problem = node.problem.value
         children = {

@@ -16,7 +16,7 @@ from kmjax._linalg.distances import Coordinates, difference, reduce_coordinates,
 from kmjax._linalg.special import magnitude, polar
 from kmjax._runtime.checks import require
 from kmjax._runtime.holding import Held, pin, release
-from kmjax._runtime.precision import USE_X64, epsilon, is_single, unrounded
+from kmjax._runtime.precision import USE_X64, epsilon, is_single, rounded, unrounded
 from kmjax._runtime.tiling import pairwise, take
 from kmjax._runtime.transforms import concrete, nan_unless, safe_sqrt, tangent_only
 from kmjax.data.batches import Batch
@@ -170,6 +170,13 @@ class ChangePoint(Kernel):
     def __repr__(self) -> str:
         column = {} if self.column is None else {"column": self.column}
         return call("change_point", self.before, self.after, self.location, self.width, **column)
+
+    def exact_location(self) -> Any:
+        """`location` with its mark, and with the lost digits where `unrounded` finds them."""
+        if self.digits is None:
+            return self.location
+        high, low = np.asarray(release(self.digits), np.float64)
+        return jax.tree.map(lambda x: rounded(high + low) if x == high else x, self.location)
 
     def _plan(self) -> Plan:
         if self.digits is None:

@@ -15,8 +15,9 @@ from jax.flatten_util import ravel_pytree
 from kmjax._runtime.operations import float64_operation, operation
 from kmjax._runtime.precision import Wide, in_float64, in_working_precision, to_device
 from kmjax._runtime.tiling import count, take
-from kmjax.data.batches import Batch, Table, is_field
+from kmjax.data.batches import Batch
 from kmjax.data.calling import apply, scalar
+from kmjax.data.fields import Table, is_field
 from kmjax.data.points import plain
 from kmjax.learn.descent import Propose
 from kmjax.learn.free import to_natural, unravel

@@ -16,7 +16,7 @@ from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax.data.batches import Batch, as_batch, match
 from kmjax.kernel import Kernel, as_kernel, set_up
 from kmjax.learn.methods import Method, as_method, build_system, by_method
-from kmjax.learn.observations import as_noise, as_targets, columns, targets
+from kmjax.learn.observations import as_observations, columns, targets
 from kmjax.learn.systems import TOLERANCE, FeaturePredictor, Predictor
 from kmjax.ops.solving import Iterative, unconverged
 from kmjax.plans.base import Embedding, Plan
@@ -72,7 +72,7 @@ def regress(k: Kernel, X: Any, y: Any, noise: Any, *, method: Method = "direct")
     mean is kernel ridge regression with `noise` as the penalty. With `method="iterative"` or an
     `Iterative`, the Gram matrix is never held.
     """
-    arguments, settings = (as_batch(X), as_targets(y), *as_noise(noise)), as_method(method)
+    arguments, settings = as_observations(X, y, noise), as_method(method)
     k = set_up(as_kernel(k))
     # Predictions must use the very hyperparameters of the fit, under the user's `jit` too.
     kernel = Wide(jax.tree.map(with_all_digits, k))

@@ -18,6 +18,7 @@ from kmjax._runtime.precision import Wide, epsilon, floats, in_working_precision
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import tangent_only
 from kmjax.data.calling import apply, scalar
+from kmjax.data.labels import require_same_index
 from kmjax.data.points import plain
 from kmjax.fisher.sources.base import reference_points
 from kmjax.fisher.sources.continuous import Continuous
@@ -105,6 +106,7 @@ class Nodes(Prior):
     thetas: Held = reference()
 
     def __init__(self, thetas: Any, weights: Any = None):
+        require_same_index(thetas=thetas, weights=weights)
         # Functions are hidden twice: `release` takes off one layer before the nodes go to `vmap`.
         hidden = jax.tree.map(lambda x: Static(Static(x)) if callable(x) else x, thetas)
         self.thetas = reference_points(list(thetas) if type(thetas) is range else hidden, "Nodes")

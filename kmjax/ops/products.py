@@ -13,7 +13,9 @@ from kmjax._runtime.devices import device_count, gathered, map_devices
 from kmjax._runtime.limits import TooLarge
 from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.tiling import count, map_tiles, stack_tiles, sum_tiles, take
-from kmjax.data.batches import Batch, Table, as_batch, as_batches
+from kmjax.data.batches import Batch, as_batch, as_batches
+from kmjax.data.fields import Table
+from kmjax.data.labels import require_same_index
 from kmjax.data.points import vectors
 from kmjax.kernel import Kernel, as_kernel, on_plans
 from kmjax.plans.base import Embedding, Plan, embed_pair
@@ -27,6 +29,7 @@ def matvec(k: Kernel, X: Any, V: Any, Y: Any = None, *, mesh: Mesh | None = None
 
     Parts of `k` with few features cost two thin matmuls. With a `mesh`, its devices share the rows.
     """
+    require_same_index(points=X if Y is None else Y, V=V)
     X, Y = as_batches(X, Y)
     V = as_columns(V, X if Y is None else Y, "V")
     return gathered(_matvec(as_kernel(k), X, Y, V, mesh=mesh), mesh)

@@ -17,6 +17,7 @@ from kmjax._runtime.precision import USE_X64, epsilon, is_single
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import fixed
 from kmjax.data.batches import Batch, as_batch
+from kmjax.data.labels import require_same_index
 from kmjax.data.points import vectors
 from kmjax.kernel import Kernel, as_kernel, on_plans
 from kmjax.ops.products import as_columns, multiply, shaped_like
@@ -129,8 +130,8 @@ def noise_vector(noise: Any, n: int) -> Array:
     noise = unwrap(noise)
     if noise.shape not in ((), (n,)):
         raise ValueError(f"noise must be one variance or {n}, one per point, got {noise.shape}.")
-    valid = jnp.isfinite(noise) & (noise >= 0)
-    require(valid, "noise is a variance and must be non-negative, got {}.", noise.min())
+    require(~jnp.isposinf(noise), "noise is infinite. To ignore a point, leave its row out.")
+    require(noise >= 0, "noise is a variance and must be non-negative, got {}.", noise.min())
     return jnp.broadcast_to(noise, n)
 
 
@@ -148,6 +149,7 @@ def solve(
     `b` has shape (n,) or (n, c), and `noise` is one variance or one per point. Derivatives come
     from a second solve, not from the iterations. It is an error if the solve does not converge.
     """
+    require_same_index(X=X, b=b, noise=noise)
     X = as_batch(X)
     b = as_columns(b, X, "b")
     solution = _solve(as_kernel(k), X, b, number(noise), method or Iterative(), mesh=mesh)

@@ -13,6 +13,7 @@ from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.precision import epsilon
 from kmjax._runtime.tiling import count, sum_tiles
 from kmjax.data.batches import Batch, as_batch
+from kmjax.data.labels import require_same_index
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans
 from kmjax.plans.base import Plan
 from kmjax.stats.gram_sums import Gram
@@ -56,6 +57,7 @@ def hsic_test(
 
 
 def _pairs(X: Any, Y: Any) -> tuple[Batch, Batch]:
+    require_same_index(X=X, Y=Y)
     X, Y = as_batch(X), as_batch(Y)
     if count(X) != count(Y):
         raise ValueError(

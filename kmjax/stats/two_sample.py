@@ -9,7 +9,8 @@ from jax import Array
 
 from kmjax._runtime.checks import checked
 from kmjax._runtime.tiling import count
-from kmjax.data.batches import Batch, Padded, Table, Unusable, as_batch, is_field, match
+from kmjax.data.batches import Batch, Padded, as_batch, match
+from kmjax.data.fields import Table, Unusable, is_field
 from kmjax.data.points import plain
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans
 from kmjax.plans.base import Plan
@@ -63,7 +64,7 @@ def _pooled(X: Batch, Y: Batch) -> Batch:
             lengths = np.maximum(x.mask.shape[1:], y.mask.shape[1:])
             return Padded(*map(_pooled, _lengthened(x, lengths), _lengthened(y, lengths)))
         if isinstance(x, Table) and isinstance(y, Table):
-            return Table(_pooled(x.columns, y.columns), x.names)
+            return Table.of_columns(_pooled(x.columns, y.columns), x.names, x.is_nested)
         if unusable := [field for field in (x, y) if isinstance(field, Unusable)]:
             return Unusable(jnp.zeros(count(x) + count(y)), unusable[0].reason)
         x, y = plain((x, y))
