@@ -18,7 +18,9 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page", [pytest.param(x, marks=[] if x == "README.md" else pytest.mark.slow) for x in PAGES]
+)
 def test_page_runs(page, monkeypatch):
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)

@@ -44,6 +44,7 @@ def test_estimators(build, method):
     assert_allclose(getattr(restored, method)(X + 1), getattr(theirs, method)(X + 1), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_gaussian_process_reaches_the_same_optimum():
     ours = SklearnKernel(2.0 * km.RBF([1.0, 4.0])) + kernels.WhiteKernel(0.1)
     theirs = 2.0 * kernels.RBF([1.0, 4.0]) + kernels.WhiteKernel(0.1)

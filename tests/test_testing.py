@@ -64,6 +64,7 @@ def test_every_base_kernel_is_listed():
     assert {x for x in exported if isinstance(x, type)} <= set(map(type, KERNELS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", KERNELS, ids=lambda k: type(k).__name__)
 def test_kernels_pass(k):
     check_kernel(k, X > 0 if isinstance(k, km.Subset) else X)

@@ -54,6 +54,7 @@ def test_continuous_response_far_from_zero(float32, log_density, normalized):
     assert_allclose(km.gram(k, (X, y)), linear_gram(theta, y), atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("log_density", "normalized"), [(linear, True), (energy, False)])
 def test_sampled_response(log_density, normalized):
     theta, y = {"beta": BETA, "sigma": 2.0}, X @ BETA + np.linspace(-2, 2, 20)
@@ -75,6 +76,7 @@ def test_unnormalised_classifier_and_its_gradient():
     assert_allclose(np.hstack(found), np.hstack(expected), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_missing_normaliser_that_cancels_over_the_covariates():
     k = km.Fisher(logit_energy, [0.0], km.Conditional([[-1.0], [1.0]], km.Finite([0, 1])))
     with pytest.raises(ValueError, match=r"mean score.*normalized=False"):

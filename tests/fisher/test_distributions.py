@@ -34,6 +34,7 @@ def test_the_support_is_read_from_the_distribution(build, support):
     assert_allclose(found.example(), support.example())
 
 
+@pytest.mark.slow
 def test_scalar_supports_are_exact():
     k = from_distribution(lambda t: dist.Exponential(t["rate"]), {"rate": km.Positive(2)})
     assert_allclose(k(1.0, 3.0), 5, rtol=1e-12)

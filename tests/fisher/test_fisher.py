@@ -104,6 +104,7 @@ def redundant(theta, x):
     return softmax((theta["logits"] + theta["shift"]) * theta["ratio"] / theta["ratio"], x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["full", "diagonal"])
 def test_unused_and_cancelling_parameters_are_ignored(precision, structure):
     for seed in range(20):
@@ -116,6 +117,7 @@ def test_unused_and_cancelling_parameters_are_ignored(precision, structure):
         assert_allclose(*grams, rtol=precision(1e-4, 1e-10), atol=precision(1e-5, 1e-12))
 
 
+@pytest.mark.slow
 def test_sampled_information_and_its_gradient():
     def entry(sigma):
         source = km.Sampled(draw_normal, KEY, 200_000)
@@ -124,6 +126,7 @@ def test_sampled_information_and_its_gradient():
     assert_allclose(jax.value_and_grad(entry)(1.0), (1, -2), atol=0.06)
 
 
+@pytest.mark.slow
 def test_gradient_in_theta_is_never_stale(precision):
     k = km.Fisher(poisson, 3.0, km.Finite(np.arange(60)))
     assert_allclose(jax.grad(lambda k: k(1, 7))(k).theta, 2 / 9, rtol=precision(1e-4, 1e-10))
@@ -139,6 +142,7 @@ def test_features_have_true_derivatives_at_repeated_and_zero_eigenvalues(logits)
     check_grads(features, (jnp.array(logits),), order=1, modes=["rev"], eps=1e-5)
 
 
+@pytest.mark.slow
 def test_gradient_in_reference_data_and_damping():
     def entry(data, damping):
         theta = {"mu": 0.1, "sigma": 1.2}

@@ -87,12 +87,14 @@ def test_factored_and_tiled_leaves_together_give_the_products_of_the_scores(monk
     assert_close(km.gram(k, X), (S @ S.T)[:12, :12] / 2)
 
 
+@pytest.mark.slow
 def test_a_diagonal_information():
     *S, R = scores(MLP, X, Y, Z)
     F = np.vstack(S) / np.sqrt(np.mean(R**2, axis=0))
     assert_stages(km.Fisher(classifier, MLP, km.Empirical(Z), structure="diagonal"), F @ F.T)
 
 
+@pytest.mark.slow
 def test_a_diagonal_information_ignores_round_off_and_checks_its_points():
     def log_density(theta, point):
         shifted = logits(theta, point[0]) + theta["shift"]
@@ -107,6 +109,7 @@ def test_a_diagonal_information_ignores_round_off_and_checks_its_points():
         km.diag(kernel((np.where(np.arange(40)[:, None] == 5, np.nan, Z[0]), Z[1])), X)
 
 
+@pytest.mark.slow
 def test_woodbury_is_the_dense_definition(precision):
     *S, R = scores(MLP, X, Y, Z)
     K = damped(np.vstack(S), np.vstack(S), R / 40**0.5, 0.01)
@@ -121,6 +124,7 @@ def test_woodbury_is_the_dense_definition(precision):
             )
 
 
+@pytest.mark.slow
 def test_woodbury_with_the_true_information_of_a_classifier_and_its_check():
     pairs = np.repeat(Z[0], 3, axis=0), np.tile(np.arange(3), 40)
     S, R = scores(MLP, X, pairs)
@@ -135,6 +139,7 @@ def test_woodbury_with_the_true_information_of_a_classifier_and_its_check():
         km.freeze(km.Fisher(unnormalised, MLP, source, damping=0.01))
 
 
+@pytest.mark.slow
 def test_woodbury_accepts_a_confident_classifiers_draws_and_refuses_other_draws():
     def draw(bias, key, theta, x):
         return jax.random.categorical(key, logits(theta, x) + bias)
@@ -149,6 +154,7 @@ def test_woodbury_accepts_a_confident_classifiers_draws_and_refuses_other_draws(
         diagonal([100.0, 0, 0])
 
 
+@pytest.mark.slow
 def test_woodbury_centres_a_model_without_its_normaliser():
     energy = lambda theta, point: logits(theta, point[0])[point[1]]
     S, R = scores(MLP, X, Z, log_density=energy)
@@ -158,6 +164,7 @@ def test_woodbury_centres_a_model_without_its_normaliser():
     assert_close(km.gram(k, X), damped(S, S, R, 0.1))
 
 
+@pytest.mark.slow
 def test_the_gradient_in_theta_and_damping_matches_finite_differences():
     weights, step = RNG.normal(size=(12, 12)), jax.tree.map(lambda x: normal(*x.shape), MLP)
 
@@ -227,6 +234,7 @@ def nnx_network():
     return lambda theta, x: nnx.merge(graph, theta, rest)(x), theta
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [equinox_network, linen_network, nnx_network])
 def test_the_weights_of_each_library_are_factored(build):
     forward, theta = build()

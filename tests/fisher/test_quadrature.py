@@ -17,6 +17,7 @@ def power_law(power, lower, upper):
     return jnp.exp(rule.log_weights + log_f(rule.nodes) - 500).sum(), rule
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("power", "lower", "upper", "integral"),
     [

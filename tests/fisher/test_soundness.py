@@ -38,6 +38,7 @@ def sampled(smooth, shift=0.0, scale=1.0, seed=0):
     return km.Fisher(Partial(either, np.bool(smooth)), 100.0, source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("smooth", [True, False])
 def test_the_right_sampler_raises_no_alarm(float32, smooth):
     for seed in range(50):
@@ -57,6 +58,7 @@ def test_a_sampler_from_another_model(float32, shift, scale):
         km.information(sampled(True, shift, scale))
 
 
+@pytest.mark.slow
 def test_values_cut_off_evenly_or_a_point_beyond_them():
     binomial = lambda p, x: stats.binom.logpmf(x, 10, p)
     with pytest.raises(ValueError, match="narrower"):
@@ -65,6 +67,7 @@ def test_values_cut_off_evenly_or_a_point_beyond_them():
         km.gram(km.Fisher(softmax, np.zeros(3), km.Finite(range(3))), [0, 3])
 
 
+@pytest.mark.slow
 def test_diagnose_gives_figures_for_sound_and_unsound_models():
     log_density = lambda power, t, x: normal(0, (x - t[0]) / t[1]) - power * jnp.log(t[1])
     kernel = lambda power: km.Fisher(Partial(log_density, power), [0, 1, 5], km.Continuous())

@@ -163,8 +163,13 @@ def assert_kernel(k, x, scores, information, tolerance):
         (poisson, (1e8,)),
     ],
 )
+@pytest.mark.slow
 def test_closed_forms(precision, case, theta):
     assert_kernel(*case(*theta), precision(1e-6, 1e-7 if theta == (0.5, 0.5) else 1e-8))
+
+
+def test_a_count_model_has_its_closed_form(float32):
+    assert_kernel(*poisson(3), 1e-6)
 
 
 def test_a_spike_on_a_broad_background_is_found():
@@ -254,6 +259,7 @@ def test_gradients_under_jit_and_vmap_follow_the_mass_and_a_kink():
         assert np.isnan(got[4]).all()
 
 
+@pytest.mark.slow
 def test_gradient_of_a_count_model():
     k = km.Fisher(lambda rate, x: stats.poisson.logpmf(x, rate), 3.0, km.Counts())
     assert_allclose(jax.grad(lambda k: k(1, 7))(k).theta, 2 / 9, rtol=1e-10)

@@ -140,3 +140,33 @@ def test_a_frozen_prior(path, float32):
     )
     km.save(path, frozen := km.freeze(build(2.0)))
     assert_array_equal(km.gram(km.load(path, build(1.0)), X), km.gram(frozen, X))
+
+
+def test_a_change_point_keeps_the_digits_of_its_location(path, float32):
+    t = 1.7e9 + np.arange(8.0)
+    k = km.change_point(km.Constant(1.0), km.Constant(4.0), 1.7e9 + 3.3, 0.5)
+    km.save(path, jax.jit(lambda k: k)(k))
+    loaded = km.load(path, km.change_point(km.Constant(2.0), km.Constant(2.0), 0.0))
+    gate = 1 / (1 + np.exp(-(t - 1.7e9 - 3.3) / 0.5))
+    assert_allclose(km.diag(loaded, t), (1 - gate) ** 2 + 4 * gate**2, 1e-4)
+
+
+def test_a_posterior_on_padded_frames_still_matches_columns(path):
+    frames = [pd.DataFrame(X[i : 2 * i + 1], columns=["a", "b"]) for i in range(5)]
+    k = km.warp(km.RBF(), lambda s: s.mask @ s.values)
+    fitted = km.regress(k, km.pad(frames), np.arange(5.0), 0.1)
+    km.save(path, fitted)
+    swapped = km.pad([frame[["b", "a"]] for frame in frames])
+    assert_allclose(km.load(path, k).mean(swapped), fitted.mean(km.pad(frames)), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_censored_kernel_opens_frozen(path):
+    def log_density(theta, x):
+        return x[1] * theta - jnp.exp(theta) * x[0]
+
+    support = km.Finite(([2.0], [0])) + (km.Continuous(0, 2.0), km.Finite([1]))  # noqa: RUF005
+    build = lambda theta: km.Fisher(log_density, theta, support)
+    km.save(path, km.freeze(build(0.3)))
+    points = np.array([0.5, 2.0]), np.array([1, 0])
+    assert_allclose(km.gram(km.load(path, build(0.0)), points), km.gram(build(0.3), points), 1e-5)

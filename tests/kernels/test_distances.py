@@ -19,6 +19,7 @@ def clouds(n, d):
     return [points.astype("f4") for points in (X, X + 1e4, 30 * X, twins, clusters)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "d"), [(20, 3), (451, 3), (301, 17), (131, 784)])
 def test_gram_is_accurate_and_symmetric(precision, n, d):
     for X in clouds(n, d):
@@ -29,6 +30,7 @@ def test_gram_is_accurate_and_symmetric(precision, n, d):
         assert_allclose(km.distance(km.Linear(), X), cdist(X, X), rtol=precision(1e-5, 1e-12))
 
 
+@pytest.mark.slow
 def test_mirrored_tiles(float32):
     X = clouds(1100, 512)[3]
     K = km.gram(km.Matern(nu=0.5), X)
@@ -36,6 +38,7 @@ def test_mirrored_tiles(float32):
     assert_array_equal(K, K.T)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("d", [3, 17])
 def test_gradients_under_jit(float32, d):
     scales = np.linspace(0.5, 1.5, d)
@@ -56,6 +59,7 @@ def test_vmap_and_one_nan_point(float32):
         assert_allclose(K, np.exp(-cdist(X, X, "sqeuclidean") / 2), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_gradient_never_holds_all_differences(float32):
     n, d = 1000, 200
     loss = lambda scale, X: km.gram(km.RBF(scale), X).sum()

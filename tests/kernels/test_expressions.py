@@ -171,6 +171,7 @@ def test_the_gram_matrix(seed):
     assert_allclose(km.gram(k, X, Y), K, atol=1e-9 * np.abs(formula(X, X)).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(1, 14))
 def test_every_other_operation_in_float32(float32, seed):
     k, formula = expression(seed)

@@ -56,6 +56,7 @@ def test_plain_transforms_of_and_over_a_kernel():
     assert_allclose(jax.vmap(km.gram, (0, None))(batch, X)[1], K)
 
 
+@pytest.mark.slow
 def test_grad_of_jit_of_vmap():
     pairs = lambda k: jax.vmap(k)(X, X[::-1]).sum()
     diagonal = lambda k: jnp.trace(km.gram(k, X, X[::-1]))

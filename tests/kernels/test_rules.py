@@ -88,6 +88,7 @@ def test_operands():
     assert_allclose(km.gram((k / 4) ** 5.0 + k**0, X), np.exp(-2.5 * SQUARES) / 1024 + 1)
 
 
+@pytest.mark.slow
 def test_a_sum_of_a_thousand_kernels():
     scales = np.linspace(1, 2, 500)
     k = sum(km.RBF(c) for c in scales) + sum(km.Laplace(c) for c in scales)
@@ -96,6 +97,7 @@ def test_a_sum_of_a_thousand_kernels():
     assert_allclose(km.gram(k, X), expected.sum(-1))
 
 
+@pytest.mark.slow
 def test_long_chains_in_every_form():
     scales = np.linspace(5, 9, 18)
     k = math.prod(km.RBF(c) for c in scales) + sum(c * km.Linear() for c in scales)
@@ -106,6 +108,7 @@ def test_long_chains_in_every_form():
     assert_allclose(F @ F.T, scales.sum() * DOTS)
 
 
+@pytest.mark.slow
 def test_distance_of_near_points_in_composites(float32):
     points = (X[0] + np.array([0, 1e-4, 1e-3, 1])[:, None] * X[1]).astype(np.float32)
     shared = 3 * km.RBF(2) * km.Matern() + km.Matern(nu=2.5) + 5
@@ -131,6 +134,7 @@ def test_logs_and_normalize_beyond_the_range_of_floats(float32):
     assert_allclose(km.log_gram(k, [0.0], [0.0, 100.0])[0], [np.log(5), np.log(3) - 5100])
 
 
+@pytest.mark.slow
 def test_trainable_networks():
     g, phi = (eqx.nn.MLP(3, size, 4, 1, jnp.tanh, key=jax.random.key(size)) for size in (1, 2))
 

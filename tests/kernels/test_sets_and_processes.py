@@ -60,6 +60,7 @@ def test_arc_cosine_is_a_wide_layer(order):
     assert_allclose(km.gram(km.ArcCosine(order), points), expected, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_rectifier_layer_has_unit_variance():
     for k in km.ArcCosine(), km.normalize(km.exp(km.ArcCosine())):
         assert_allclose(km.gradient_gram(k, X[:1])[0, :, 0], np.eye(3), atol=1e-14)

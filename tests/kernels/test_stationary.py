@@ -90,6 +90,7 @@ def test_distance_of_near_points_in_float32(float32, name):
     assert_allclose(km.distance(build(0.5), points), expected, rtol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [km.Matern(8.0, 0.5), km.Laplace(64.0)])
 def test_duplicates_in_many_dimensions(float32, k):
     points = rng.normal(size=(60, 64))
@@ -120,6 +121,7 @@ def test_against_scikit_learn():
     assert_allclose(km.gram(km.Periodic(1.3, 0.7), X[:, 0]), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nu", [0.02, 0.1, 1, 1.001, 2, 3.7, 25, 200, 5000])
 def test_matern_of_any_order(precision, nu):
     r = np.array([1e-8, 1e-4, 0.01, 0.3, 1, 2.5, 10, 300 if nu < 100 else 20], np.float32)
@@ -129,6 +131,7 @@ def test_matern_of_any_order(precision, nu):
     assert_allclose(km.log_gram(k, r, [0.0])[:, 0], logs, rtol=precision(2e-5, 1e-10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nu", [0.3, 1.5, 40.0])
 def test_slope_of_matern_in_its_order(float32, nu):
     slope = jax.grad(lambda k: k(0.0, 0.75))(km.Matern(nu=km.Positive(nu))).nu.value
@@ -136,6 +139,7 @@ def test_slope_of_matern_in_its_order(float32, nu):
     assert_allclose(slope, expected, rtol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("k", "curvature"),
     [
@@ -164,6 +168,7 @@ def test_slope_of_sinc_near_zero(float32):
     assert_allclose(jax.grad(km.Sinc())(1e-4, 0.0), -1e-4 / 3, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "k", [km.Matern(0.3, 0.5), km.Laplace(0.3), km.Polya(triangle), km.Bochner(cusp)], ids=repr
 )

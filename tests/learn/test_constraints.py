@@ -38,6 +38,7 @@ def assert_sound(params):
     assert params["logits"][1] == -np.inf
 
 
+@pytest.mark.slow
 def test_constraints_survive_any_step(precision):
     adamw = optax.inject_hyperparams(lambda rate: optax.adamw(rate, weight_decay=0.1))
     optimizer = km.constrained(adamw(rate=1.0))
@@ -58,6 +59,7 @@ def test_constraints_survive_any_step(precision):
         assert params["logits"][0] != 1
 
 
+@pytest.mark.slow
 def test_fit_keeps_constraints_at_a_huge_rate(precision):
     loss = lambda p: sum(jnp.sin(jnp.nan_to_num(x, neginf=0)).sum() for x in jax.tree.leaves(p))
     assert_sound(km.fit(loss, example(), optax.adamw(1e3, weight_decay=0.1), 20).params)
@@ -74,6 +76,7 @@ def test_steps_are_taken_in_logs_and_follow_the_users_edits():
         optimizer.update(updates, state)
 
 
+@pytest.mark.slow
 def test_lbfgs_gets_its_extra_arguments():
     loss = lambda p, target: (p[0].lengthscale - target) ** 2 + (p[1].value - target) ** 2
     optimizer, params = km.constrained(optax.lbfgs()), (km.RBF(), km.Fixed(1.0))

@@ -66,6 +66,7 @@ def test_values_leave_or_keep_a_bound_that_they_start_on(precision):
     np.testing.assert_allclose(values, [2, 0, 0.3, 2, 1, 1, 3], atol=precision(1e-3, 1e-5))
 
 
+@pytest.mark.slow
 def test_trains_an_equinox_module():
     net = eqx.nn.MLP(1, 1, 8, 1, jnp.tanh, key=jax.random.key(0))
     x = np.linspace(-2, 2, 20)[:, None]

@@ -18,6 +18,7 @@ def evidence(lengthscale, noise, method):
     return km.log_marginal_likelihood(2.0 * km.Matern(lengthscale), X, Y, noise, method=method)
 
 
+@pytest.mark.slow
 def test_regression(precision):
     fits = [km.regress(KERNEL, X, Y, 0.1, method=method) for method in (ROUGH, "direct")]
     points = np.r_[X[:70] / 2, [[np.nan, 0]]]
@@ -25,6 +26,7 @@ def test_regression(precision):
     assert_allclose(*(fit.variance(points) for fit in fits), atol=precision(2e-4, 1e-9))
 
 
+@pytest.mark.slow
 def test_value_and_gradient_are_right_to_sampling_error(precision):
     both = jax.value_and_grad(evidence, (0, 1))
     (value, gradient), (exact, slope) = both(0.8, 0.1, ROUGH), both(0.8, 0.1, "direct")
@@ -46,6 +48,7 @@ def test_a_full_preconditioner_leaves_no_sampling_error():
     assert_allclose(found, exact, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_what_has_not_converged_is_an_error():
     with pytest.raises(ValueError, match="not settled after 4 Lanczos steps"):
         evidence(0.8, 1e-3, km.Iterative(rank=2, lanczos_steps=4, max_steps=10_000))

@@ -55,6 +55,7 @@ def test_value(route, name, precision):
     assert objective(build(1.3), X, Y, NOISES) == pytest.approx(expected, precision(2e-5, 1e-11))
 
 
+@pytest.mark.slow
 @each_route
 @each_objective
 def test_derivatives_in_kernel_noise_points_and_targets(route, name):
@@ -70,6 +71,7 @@ def test_derivatives_in_kernel_noise_points_and_targets(route, name):
     np.testing.assert_allclose(hessian, curvature, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @each_route
 def test_vmap_composes_with_both_modes(route):
     build, gram = ROUTES[route]
@@ -84,6 +86,7 @@ def test_vmap_composes_with_both_modes(route):
     np.testing.assert_allclose(forward(values), [truth(0), slopes], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_gradient_across_tiles_and_blocks_equals_scikit_learn():
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
@@ -101,6 +104,7 @@ def test_gradient_across_tiles_and_blocks_equals_scikit_learn():
     np.testing.assert_allclose(np.hstack(ours), np.r_[value, gradient], rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_million_points_in_float32_with_little_noise(float32):
     n, noise = 1_000_000, 1e-4
     X = (rng.normal(size=(n, 3)) + np.array([30, 0, 0])).astype(np.float32)

@@ -26,6 +26,7 @@ def book_kernel():
     )
 
 
+@pytest.mark.slow
 def test_mauna_loa(mauna_loa):
     x, y = mauna_loa
     theirs = (
@@ -62,6 +63,7 @@ def test_mauna_loa_is_fitted_under_default_settings(mauna_loa, float32):
     assert -loss(result.params) >= -115.05031
 
 
+@pytest.mark.slow
 def test_diabetes(precision):
     X, y = load_diabetes(return_X_y=True)
     X, y = X / X.std(axis=0), (y - y.mean()) / y.std()

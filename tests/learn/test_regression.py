@@ -70,6 +70,7 @@ def test_draws_have_derivatives_at_repeated_eigenvalues_and_pass_through_the_dat
         exact.covariance(np.zeros((2_000_000, 2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_passes_through_jit_vmap_and_grad(route):
     build = jax.jit(jax.vmap(lambda a: km.regress(ROUTES[route][0](a), X, y, NOISES)))

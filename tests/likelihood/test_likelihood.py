@@ -70,6 +70,7 @@ def placed(name, x64):
     return CASES[name][0][1]().placed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "x64"), [("normal", True), ("bernoulli", False), ("poisson", False)]
 )
@@ -105,6 +106,7 @@ def test_sharp_likelihoods_are_right_or_an_error():
         build(1e-3)(1.0, 1.01)
 
 
+@pytest.mark.slow
 def test_gradient_in_the_prior_and_its_bounds():
     def value(centre, upper):
         return km.Likelihood(normal, normal_density(centre, km.Continuous(-1.0, upper)))(-0.3, 1.2)
@@ -180,6 +182,7 @@ def test_nodes_distance_and_gradients():
     assert_allclose(slopes(lambda *a: km.gram(build(*a), X)), slopes(expected), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_underflow_in_many_dimensions(float32):
     draws, X = (rng.normal(size=(n, 100)).astype(np.float32) for n in (50, 4))
     X[2:] = 3 * draws[:2] * [[1], [2]]
@@ -204,6 +207,7 @@ def test_centring_ignores_terms_without_theta(float32):
     assert_allclose(K, np.outer(X > 0, X > 0), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_nodes_that_are_networks():
     networks = eqx.filter_vmap(lambda key: eqx.nn.MLP("scalar", "scalar", 3, 1, key=key))(
         jax.random.split(jax.random.key(0), 5)

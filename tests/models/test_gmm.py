@@ -37,6 +37,7 @@ def test_fisher_vectors_match_scikit_image(improved):
         np.testing.assert_allclose(gmm.fisher_vectors(theta, form, improved), expected, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_float32_is_right_far_from_the_origin_and_for_distant_components(float32):
     expected = reference(*problem())
     mixture, bags = problem(offset=1e6)
@@ -47,6 +48,7 @@ def test_float32_is_right_far_from_the_origin_and_for_distant_components(float32
     np.testing.assert_allclose(found, reference(mixture, bags), atol=3e-4)
 
 
+@pytest.mark.slow
 def test_fisher_vectors_are_the_features_of_the_fisher_kernel_and_work_under_jit():
     mixture, bags = problem()
     theta, padded = gmm.from_sklearn(mixture), km.pad([*bags, []])
@@ -57,6 +59,7 @@ def test_fisher_vectors_are_the_features_of_the_fisher_kernel_and_work_under_jit
     np.testing.assert_allclose(km.gram(k, padded), sums @ sums.T, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_the_log_density_sampler_and_fit_agree_with_scikit_learn():
     mixture, _ = problem(offset=1e4, gap=4)
     theta = gmm.from_sklearn(mixture)

@@ -42,6 +42,7 @@ def test_each_covariance_type_matches_hmmlearn(kind):
     np.testing.assert_allclose(log_densities(theta, km.pad(sequences)), expected, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_long_sequences_with_forbidden_transitions_have_the_scores_of_baum_welch(precision):
     model = gaussian()
     X = model.sample(1000, random_state=1)[0]

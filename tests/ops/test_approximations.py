@@ -12,6 +12,7 @@ X = np.random.default_rng(0).normal(size=(40, 2))
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_random_features_converge(float32):
     k = (2 * km.Matern([1.0, 2.0]) + 0.5) * (km.RBF(2.0) + km.Periodic(1.0, 3.0)) + km.Laplace()
     approximation = km.random_features(k, KEY, 100_001, dim=2)
@@ -20,12 +21,14 @@ def test_random_features_converge(float32):
     assert_allclose(F @ F.T, km.gram(k, X), atol=0.12)
 
 
+@pytest.mark.slow
 def test_random_features_are_unbiased_at_any_number():
     k = 2 * km.RBF() + km.RBF(0.3)
     grams = jax.vmap(lambda key: km.gram(km.random_features(k, key, 5), X[:5]))
     assert_allclose(grams(jax.random.split(KEY, 20_000)).mean(0), km.gram(k, X[:5]), atol=0.05)
 
 
+@pytest.mark.slow
 def test_nystrom_improves_with_rank_and_stays_below(precision):
     K = km.gram(km.RBF(), X)
     gaps = [K - km.gram(km.nystrom(km.RBF(), X, rank), X) for rank in (10, 99)]
@@ -39,6 +42,7 @@ def test_nystrom_past_the_rank_of_the_kernel(precision):
     assert_allclose(found, 4 * X @ X.T, atol=precision(1e-4, 1e-12))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "approximate", [lambda k: km.random_features(k, KEY, 8), lambda k: km.nystrom(k, X, 5)]
 )
@@ -50,6 +54,7 @@ def test_gradients_reach_the_kernel(approximate):
     check_grads(entries, (leaves[:2],), order=1, modes=["rev"])
 
 
+@pytest.mark.slow
 def test_random_features_of_powers_and_periodic_kernels_have_unbiased_gradients():
     def entry(lengthscale, approximate):
         return approximate(km.Periodic(lengthscale, 2.0) ** 2)(0.0, 0.4)

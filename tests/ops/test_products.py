@@ -24,6 +24,7 @@ def rbf(X, Y, lengthscale):
     return np.exp(-cdist(X, Y, "sqeuclidean") / (2 * lengthscale**2))
 
 
+@pytest.mark.slow
 def test_matvec_over_ragged_tiles(precision):
     k = 2 * (km.RBF(2.0) + km.Linear()) + Cauchy() + 0.5
     K = 2 * (rbf(X, Y, 2) + X @ Y.T) + 1 / (1 + cdist(X, Y, "sqeuclidean")) + 0.5
@@ -52,6 +53,7 @@ def test_matvec_gradients_equal_the_dense_ones():
         assert_allclose(ours, expected, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_memory_is_linear_and_few_features_are_cheap(float32):
     n = 100_000
     arguments = jnp.ones((n, 3)), jnp.ones(n)
@@ -67,6 +69,7 @@ def test_a_gram_that_cannot_fit_is_refused():
         km.gram(km.RBF(), np.zeros(3_000_000))
 
 
+@pytest.mark.slow
 def test_solve(precision):
     noise = np.linspace(0.05, 0.2, 150)
     expected = np.linalg.solve(rbf(SMALL, SMALL, 0.5) + np.diag(noise), B) * [1e-6, 1e6]
@@ -74,6 +77,7 @@ def test_solve(precision):
     assert_allclose((found - expected) / np.abs(expected).max(0), 0, atol=precision(1e-4, 1e-9))
 
 
+@pytest.mark.slow
 def test_solve_without_noise_and_at_low_rank():
     grid, b = np.arange(30.0)[:, None], B[:30, 0]
     assert_allclose(km.solve(km.RBF(), grid, b, noise=0), np.linalg.solve(rbf(grid, grid, 1), b))
@@ -81,6 +85,7 @@ def test_solve_without_noise_and_at_low_rank():
     assert_allclose(km.solve(km.Linear(), grid, b, noise=km.Positive(1.0)), expected)
 
 
+@pytest.mark.slow
 def test_solve_has_implicit_gradients():
     method = km.Iterative(rank=10)
     free = lambda k, b, noise: km.solve(k, SMALL, b, noise, method=method) @ B[:, 1]
@@ -91,6 +96,7 @@ def test_solve_has_implicit_gradients():
         assert_allclose(ours, expected, rtol=1e-7, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_solve_that_does_not_converge():
     solve = lambda: km.solve(km.RBF(0.3), SMALL, B, 1e-6, method=km.Iterative(max_steps=3, rank=2))
     with pytest.raises(ValueError, match=r"residual of.*did not converge"):

@@ -9,6 +9,7 @@ from kmjax.ops.projection import project
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 
 
+@pytest.mark.slow
 def test_the_sketch_is_unbiased_with_the_stated_spread_and_differentiable():
     X = np.vstack([np.ones(50), np.eye(50)[[3, 11]], RNG.normal(size=50)])
 
@@ -30,6 +31,7 @@ def test_few_features_are_kept_as_they_are():
     np.testing.assert_array_equal(F, np.pad(X, [(0, 0), (0, 2)]))
 
 
+@pytest.mark.slow
 def test_a_networks_kernel_is_sketched_as_its_features_are():
     W, X = RNG.normal(size=(30, 40)) / 5, RNG.normal(size=(10, 30))
     k = km.freeze(km.Fisher(lambda W, x: jnp.tanh(x @ W).sum(), W, km.Empirical(X), damping=0.1))
@@ -37,6 +39,7 @@ def test_a_networks_kernel_is_sketched_as_its_features_are():
     np.testing.assert_allclose(km.features(project(k, KEY, 16), X), expected, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_wide_features_are_never_held_and_their_checks_are_kept():
     phi = lambda x: jnp.cos(x * jnp.arange(2**17))
     k, X = project(km.FeatureMap(phi), KEY, 1024), np.linspace(0.1, 3, 400)

@@ -44,6 +44,7 @@ def nested(dataset, family, kept, added):
     return X, y, np.r_[fit.params, np.zeros(len(added))], np.hstack(expected[:2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("link", "statistic"), [("Logit", 6.459621219), ("Probit", 6.878789771)])
 def test_added_covariates_in_a_binary_regression(link, statistic):
     family = sm.families.Binomial(getattr(sm.families.links, link)())
@@ -59,6 +60,7 @@ def test_added_covariates_in_a_binary_regression(link, statistic):
         assert_allclose(empirical.statistic, 9.311894, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_poisson_regression_on_unscaled_covariates(precision):
     X, y, theta, expected = nested(
         sm.datasets.cpunish, sm.families.Poisson(), ["INCOME"], ["SOUTH"]
