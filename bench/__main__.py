@@ -15,6 +15,7 @@ PARTS = (
     "vectors",
     "network",
     "estimates",
+    "tests",
     "families",
     "waiting",
 )
