@@ -59,11 +59,12 @@ def centred_norm(X):
 def hyppo_test(X, Y, scale):
     from hyppo.independence import Hsic
 
-    test = Hsic(compute_kernel="rbf", gamma=GAMMA)
+    build = lambda: Hsic(compute_kernel="rbf", gamma=GAMMA)
 
     def work():
-        correlation, pvalue = test.test(X, Y, reps=RESAMPLES, auto=False)
-        return correlation * scale, pvalue
+        # The statistic that `test` returns counts the diagonal in its centring, so it is biased.
+        pvalue = build().test(X, Y, reps=RESAMPLES, auto=False).pvalue
+        return build().statistic(X, Y) * scale, pvalue
 
     return work
 

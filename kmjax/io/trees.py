@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kmjax._runtime.holding import Encoded, Pinned, PyTree, Static
+from kmjax._runtime.holding import Encoded, Pinned, PyTree, Static, decode
 from kmjax._runtime.precision import Wide, float_type, rounded, to_device, with_all_digits
 from kmjax.data.batches import Table, Unusable
 from kmjax.fisher.kernel import Fisher, ReadyFisher, problem_of
@@ -88,7 +88,7 @@ def _parts(node: Any) -> _Parts:
     # A mark or a `Wide` only says how its value is treated, so it adds nothing to the name.
     name = lambda key: _segment(jax.tree_util.keystr(key, simple=True))
     children = {"" if isinstance(node, Mark | Wide) else name(key): x for key, x in pairs}
-    return _Parts(children, structure.unflatten)
+    return _Parts(children, lambda new: jax.tree.unflatten(structure, new))
 
 
 def _is_setting(x: Any) -> bool:
@@ -130,7 +130,7 @@ def _put(archive: Archive, name: str, node: Any) -> None:
         archive.note(name, placed=True)
         worked_out.put_prior(archive, name, node)
     elif isinstance(node, Pinned | Encoded):
-        archive.put(name, node.array if isinstance(node, Pinned) else node.decode())
+        archive.put(name, decode(node))
     elif jax.tree_util.all_leaves([node]):
         if hasattr(node, "__array__") and not eqx.is_array(node):
             raise TypeError(
@@ -173,7 +173,7 @@ def _get_node(archive: Archive, name: str, like: Any) -> Any:
                 f"{name} has {fact} {saved.get(fact)} in the file, but {own.get(fact)} in like"
             )
     if isinstance(like, Pinned | Encoded):
-        return Pinned(_array(archive, name, like.array if type(like) is Pinned else like.decode()))
+        return Pinned(_array(archive, name, decode(like)))
     if jax.tree_util.all_leaves([like]):
         return _leaf(archive, name, like) if _is_number(like) else like
     if isinstance(like, Unusable):
@@ -199,7 +199,7 @@ def _array(archive: Archive, name: str, like: Any) -> Any:
     if array.shape != shape:
         mismatch(f"{name} has shape {array.shape} in the file, but {shape} in like")
     if is_key(like):
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+        return jax.random.wrap_key_data(to_device(array), impl=jax.random.key_impl(like))
     return (
         array.astype(float) if eqx.is_inexact_array(like) and array.dtype.kind in "biu" else array
     )

@@ -112,17 +112,22 @@ def _total_without_tiles(K: Gram, L: Gram) -> Callable[[Array], Array] | None:
     """The sum of `K * L[order][:, order]` as a function, for few features or few points."""
     if _has_few_features(K, L):
         return functools.partial(_squared_covariance, K, L)
-    every = jnp.arange(len(K.diagonal))
-    if 2 * len(every) ** 2 > policy().held_entries:
+    if 2 * (n := len(K.diagonal)) ** 2 > policy().held_entries:
         return None
-    left, right = K.tile(every, every), L.tile(every, every)
+    # By symmetry, each point need only meet the half of the points that follow it on a circle.
+    every, gaps = jnp.arange(n), jnp.arange(n // 2 + 1)
+    band = jnp.take_along_axis(K.tile(every, every), (every[:, None] + gaps) % n, axis=1)
+    band, held = band * jnp.where(2 * gaps % n == 0, 1, 2), L.tile(every, every)
 
     def total(order: Array) -> Array:
+        circle = jnp.concatenate([order, order])
+
         # A row at a time stays in the cache, which is three times faster than a tile.
-        permuted = lambda i: (
-            right[i].at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        )
-        return jax.lax.map(lambda row: jnp.vdot(row[0], permuted(row[1])), (left, order)).sum()
+        def row(i: Array) -> Array:
+            partners = held[order[i]].at[jax.lax.dynamic_slice_in_dim(circle, i, len(gaps))]
+            return band[i] @ partners.get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+        return jax.lax.map(row, every).sum()
 
     return total
 

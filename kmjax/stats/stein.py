@@ -125,6 +125,7 @@ class _OfRadial(_OfAny):
 
     def _parts(self) -> tuple[RowMap, RowMap, Array]:
         """f, f', and the root of w."""
+        profile: RowMap
         if isinstance(self.base, Radial):
             profile, scale = self.base.profile, 1 / self.base.lengthscale
         else:
