@@ -35,11 +35,11 @@ def _bare(batch: Batch, named: bool) -> Wide[Any]:
 _BARE = operation(_bare), float64_operation(_bare)
 
 
-def _minibatches(data: Any, size: int, rng: np.random.Generator) -> Iterator[tuple[Any]]:
+def _minibatches(data: Any, size: int, rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
     data, n = jax.device_get(data), count(data)
     while True:
         for rows in np.resize(rng.permutation(n), (-(-n // size), size)):
-            yield (jax.tree.map(to_device, take(data, rows)),)
+            yield jax.tree.map(to_device, take(data, rows))
 
 
 class Loss(Problem):
@@ -62,7 +62,7 @@ class Loss(Problem):
             arguments = () if data is None else (_BARE[in_float64](data, named).value,)
             self._batches: Iterator[tuple[Any, ...]] = itertools.repeat(arguments)
             if batch_size is not None:
-                self._batches = _minibatches(arguments[0], batch_size, rng)
+                self._batches = _minibatches(arguments, batch_size, rng)
             self.next_batch()
             self._compile()
 
@@ -148,7 +148,7 @@ class Loss(Problem):
         init = jax.jit(lambda x: _strong(inner.init(tree(x))))
 
         def propose(point: Point, state: Any) -> tuple[np.ndarray, Any]:
-            x, loss, gradient = map(self.on_device, point)
+            x, loss, gradient = map(self.on_device, map(np.asarray, point))
             args = self._constants, self.operands, self.batch
             step, state = update(x, loss, gradient, init(x) if state is None else state, *args)
             return np.asarray(step, float), state

@@ -99,7 +99,9 @@ def _check(family: _Family, x: Array, X: Batch) -> None:
 
 
 # Each of these is indexed by whether the work is in float64.
-_TILES, _LOSSES, _CHECK = ((operation(f), float64_operation(f)) for f in (_tiles, _losses, _check))
+_TILES = operation(_tiles), float64_operation(_tiles)
+_LOSSES = operation(_losses), float64_operation(_losses)
+_CHECK = operation(_check), float64_operation(_check)
 
 
 class _Likelihood(Problem):
