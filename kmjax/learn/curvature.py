@@ -219,7 +219,9 @@ class Surveyor:
             # Each round halves the logarithm of the imbalance between the rows of the Hessian.
             probes = self._probe(lengths * rng.choice([-1, 1], (4, len(lengths))))
             lengths = np.abs(probes.steps).mean(axis=0)
-            rows = lengths * np.sqrt(np.mean(probes.changes**2, axis=0))
+            changes = np.sqrt(np.mean(probes.changes**2, axis=0))
+            # The slope stands in where a probe is too short to change it, or the loss is straight.
+            rows = lengths * (changes + np.abs(self.point.gradient) / 100)
             if rows.any():
                 share = np.where(rows > 0, rows / np.sqrt(np.mean(rows**2)), 1)
                 lengths = lengths / np.sqrt(np.maximum(share, 1e-8))
