@@ -84,8 +84,11 @@ def _run_replicated(fn: Callable[[Any], T], arrays: Any, mesh: Mesh) -> T:
 
 
 def gathered(tree: T, mesh: Mesh | None) -> T:
-    """`tree`, whole on each device of `mesh`. Naming no mesh, it combines with arrays on any."""
-    if mesh is None or jax.sharding.get_abstract_mesh().explicit_axes:
+    """`tree`, whole on each device of `mesh`. Naming no mesh, it combines with arrays on any.
+
+    JAX has no such layout across hosts, where `tree` stays as it is.
+    """
+    if mesh is None or mesh.is_multi_process or jax.sharding.get_abstract_mesh().explicit_axes:
         return tree
     return jax.device_put(tree, GSPMDSharding.get_replicated(tuple(mesh.devices.flat)))
 
