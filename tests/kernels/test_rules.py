@@ -244,3 +244,12 @@ def test_a_kernel_prints_as_the_expression_that_built_it(text):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(km.RBF())
+
+
+def test_a_warp_by_features_keeps_the_digits_of_unix_times(float32):
+    t = 1.7e9 + np.array([0.0, 0.5, 2.0])
+    squares = np.subtract.outer(t, t) ** 2
+    total = lambda k: km.gram(k, t).sum()
+    value, gradient = jax.value_and_grad(total)(km.warp(km.RBF(), km.Linear()))
+    assert_allclose(value, np.exp(-squares / 2).sum(), 1e-5)
+    assert_allclose(gradient.kernel.lengthscale, np.sum(squares * np.exp(-squares / 2)), 1e-4)

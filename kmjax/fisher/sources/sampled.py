@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._runtime.holding import Held, pin, pin_function, release, require_key
+from kmjax._runtime.limits import require_size
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.tiling import sum_tiles
 from kmjax._runtime.transforms import fixed, tangent_only
@@ -40,10 +41,9 @@ class Sampled(Source):
         if num_samples == int(num_samples):
             num_samples = int(num_samples)
         self.num_samples = operator.index(num_samples)
-        if not 1 <= self.num_samples <= MOST_DRAWS:
-            raise ValueError(
-                f"num_samples must be at least 1 and at most {MOST_DRAWS:,}, got {num_samples:,}."
-            )
+        if self.num_samples < 1:
+            raise ValueError(f"num_samples must be at least 1, got {num_samples:,}.")
+        require_size(self.num_samples, MOST_DRAWS, "num_samples", "Take fewer draws.")
 
     def num_points(self) -> int:
         return self.num_samples
