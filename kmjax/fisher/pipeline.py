@@ -91,8 +91,11 @@ def _examine(
     def step(state: tuple[Any, Moments], indices: Array, real: Array) -> tuple[Any, Moments]:
         tile = fixed(rows.tile(indices, real))
         means = [tile.scores.moment(tile.weights * x, 1) for x in rows.multipliers(indices)]
-        is_good = jnp.isfinite(tile.scores.squares(jnp.ones(())) + tile.weights)
-        bad_row = jnp.minimum(state[1].bad_row, jnp.where(is_good, length, indices).min())
+        bad_row = state[1].bad_row
+        # A builder with a fallback doubts sums that are not finite, and the fallback finds the row.
+        if builder.fallback is None:
+            is_good = jnp.isfinite(tile.scores.squares(jnp.ones(())) + tile.weights)
+            bad_row = jnp.minimum(bad_row, jnp.where(is_good, length, indices).min())
         return builder.update(state[0], tile, rows), Moments(
             state[1].means + jnp.stack(means), bad_row
         )
@@ -103,9 +106,7 @@ def _examine(
     metric, summary = builder.finish(state, rows, problem.damping, moments.means)
     findings = examine(problem, rows.measure, moments, summary)
     centre = _centre(problem, rows, lambda: moments.means[0])
-    # A row that is not finite may only have overflowed float32.
-    doubtful = summary.doubtful | (moments.bad_row < length)
-    return fixed((Wide(Information(metric, centre, findings)), doubtful))
+    return fixed((Wide(Information(metric, centre, findings)), summary.doubtful))
 
 
 def _move(

@@ -202,7 +202,8 @@ class ByProducts(_FullBuilder):
         is_clean = jnp.all(column_norms(state.noise @ spectrum.basis) < RESOLVED / 10)
         # What was dropped has been proved redundant, whatever the round-off in float32.
         exact = Probe(*jnp.zeros((2, 1, rows.model.size)))
-        return _finish(spectrum, exact, damping, means, ~(is_explained & is_clean))
+        is_sound = is_explained & is_clean & jnp.isfinite(state.upper).all()
+        return _finish(spectrum, exact, damping, means, ~is_sound)
 
 
 def _weakest_directions(S: Array) -> Array:
