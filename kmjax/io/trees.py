@@ -71,6 +71,7 @@ def _segment(label: Any) -> str:
 
 
 def _parts(node: Any) -> _Parts:
+    children: dict[str, Any]
     if isinstance(node, Table):
         columns = dict(zip(map(_segment, node.names), node.columns, strict=True))
         return _Parts(columns, lambda new: Table.of_columns(new, node.names, node.is_nested))
