@@ -179,6 +179,7 @@ def tied_to_float32(weights, logits, x):
     return jax.nn.log_softmax(total)[x]
 
 
+@pytest.mark.slow
 def test_a_model_whose_code_is_tied_to_float32_still_works():
     logits = np.array([0.3, -1.0, 0.5])
     k = km.Fisher(functools.partial(tied_to_float32, np.full(2, 0.5)), logits, km.Finite(range(3)))

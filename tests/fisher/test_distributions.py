@@ -42,6 +42,7 @@ def test_scalar_supports_are_exact():
     assert_allclose(km.gram(k, [0, 1, 2]), 3 * np.eye(3) - 1)
 
 
+@pytest.mark.slow
 def test_vectors_are_sampled():
     build = lambda mean: dist.Normal(mean, jnp.array([1, 2, 0.5, 1])).to_event(1)
     with pytest.raises(ValueError, match="needs a key"):

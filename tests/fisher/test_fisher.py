@@ -59,6 +59,7 @@ def test_true_and_empirical_information_differ():
     assert_allclose(km.Fisher(location, 0.0, km.Empirical([2, 4]))(2.0, 4.0), 0.8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logits", [[0, 0, 0], [0.3, -1.1, 2.0], [0.0, -9.0, 1.0]])
 def test_singular_information(precision, logits):
     p = np.exp(logits) / np.exp(logits).sum()
@@ -71,6 +72,7 @@ def rescaled(scales, beta, point):
     return regression(beta * scales, point)
 
 
+@pytest.mark.slow
 def test_units_of_the_parameters_do_not_matter(precision):
     rng = np.random.default_rng(0)
     data = rng.normal(size=(40, 5)).astype("f4"), rng.normal(size=40).astype("f4")
@@ -93,6 +95,7 @@ def test_uncentred_year_in_float32(float32, n, extra):
     assert_allclose(km.gram(k, (x[:60], y[:60])), expected, atol=1e-3 * np.abs(expected).mean())
 
 
+@pytest.mark.slow
 def test_large_singular_information(precision):
     logits = np.random.default_rng(2).normal(size=700) / 2
     k = km.Fisher(softmax, logits, km.Finite(range(700)))
@@ -214,6 +217,7 @@ def test_a_scalar_model_takes_one_column():
     assert_allclose(km.gram(k, [[1], [7]]), np.outer([-2, 4], [-2, 4]) / 3)
 
 
+@pytest.mark.slow
 def test_network_as_theta_and_plain_transforms():
     net = eqx.nn.MLP(2, "scalar", 3, 1, activation=jnp.tanh, key=KEY)
     k = km.Fisher(lambda net, x: net(x), net, km.Identity())

@@ -108,6 +108,7 @@ def test_only_a_label_that_is_masked_out_may_stray(log_density):
         km.diag(k, [[0, -100], [1, -2]])
 
 
+@pytest.mark.slow
 def test_labels_held_as_floats_are_checked_too():
     log_density = lambda logits, y: categorical(logits, y.astype(int))
     with pytest.raises(ValueError, match="row 1 lies outside"):

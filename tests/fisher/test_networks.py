@@ -183,6 +183,7 @@ def test_the_gradient_in_theta_and_damping_matches_finite_differences():
     assert_close(jax.jit(jax.grad(loss))(0.0), (dense(1e-5) - dense(-1e-5)) / 2e-5, 1e-6)
 
 
+@pytest.mark.slow
 def test_distances_between_near_duplicates_do_not_cancel(float32):
     near = (X[0] + np.arange(12)[:, None] * 1e-5).astype("float32"), X[1]
     exact = X[0].astype("float32"), X[1]
@@ -202,6 +203,7 @@ def test_a_bad_point_spoils_only_its_own_row_and_column():
         km.gram(k, (x, X[1]))
 
 
+@pytest.mark.slow
 def test_sequences_padded_to_other_lengths_may_differ_in_structure():
     def log_density(W, x):
         return jnp.sum(x.mask[:, None] * jnp.tanh(x.values @ W))

@@ -35,6 +35,7 @@ def test_singularities_and_tails_at_any_bounds(power, lower, upper, integral):
     assert ((lower < rule.nodes) & (rule.nodes < upper)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("power", "lower", "upper"), [(-1.0, 0.0, 1.0), (-1.0, 1.0, np.inf), (np.nan, 0.0, 1.0)]
 )
@@ -49,6 +50,7 @@ def zipf(power):
     return jnp.exp(rule.log_weights + log_f(rule.nodes)).sum(), rule
 
 
+@pytest.mark.slow
 def test_sums_follow_a_heavy_tail_and_flag_divergence():
     total, rule = zipf(2.0)
     assert_allclose(total, zeta(2), rtol=1e-11)

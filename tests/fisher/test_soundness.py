@@ -45,6 +45,7 @@ def test_the_right_sampler_raises_no_alarm(float32, smooth):
         assert_allclose(km.information(sampled(smooth, seed=seed)), 1, atol=0.06)
 
 
+@pytest.mark.slow
 def test_many_equal_draws_leave_a_singular_information_singular(float32):
     for seed in range(30):
         source = km.Sampled(jax.random.categorical, jax.random.key(seed), 16_000)

@@ -172,11 +172,13 @@ def test_a_count_model_has_its_closed_form(float32):
     assert_kernel(*poisson(3), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_spike_on_a_broad_background_is_found():
     K = km.gram(line("spike", [0, 37]), 37 + 1e-6 * Z)
     assert_allclose(K, 2 * np.outer(Z, Z), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_dropped_constants_and_cancelling_parameters_are_harmless(precision):
     assert_allclose(km.gram(line("cancelling", [0.3, 1.7]), Z + 0.3), np.outer(Z, Z), atol=1e-5)
     x = expit(Z)
@@ -206,6 +208,7 @@ def test_unsound_models_are_refused(precision, kernel, name, theta, message):
         km.gram(kernel(name, theta), expit(Z))
 
 
+@pytest.mark.slow
 def test_points_outside_the_declared_support():
     with pytest.raises(ValueError, match=r"row 0 lies outside"):
         km.gram(positive("normal", [30, 1]), Z)
@@ -213,6 +216,7 @@ def test_points_outside_the_declared_support():
         km.gram(counts("geometric", [0.5, 0]), Z + 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_invariance_and_mean_diagonal_at_random_parameters(precision, seed):
     rng = np.random.default_rng(seed)

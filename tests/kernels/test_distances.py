@@ -52,6 +52,7 @@ def test_gradients_under_jit(float32, d):
         assert_allclose(by_points, -2 * (K * U).sum(1) / scales, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_vmap_and_one_nan_point(float32):
     batch = np.stack(clouds(301, 17))
     batch[:, 5, 2] = np.nan

@@ -30,6 +30,7 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(record)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "k",
     [
@@ -116,6 +117,7 @@ def test_weight_decay_leaves_a_traced_key_as_it_is(float32):
     assert_array_equal(jax.random.key_data(shrunk.decode()), jax.random.key_data(KEY))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "k"),
     [

@@ -33,6 +33,7 @@ def unit(K):
     return K / np.sqrt(np.outer(np.diag(K), np.diag(K)))
 
 
+@pytest.mark.slow
 def test_features_survive_the_rules():
     M = np.outer(X[0], X[0])
     k = km.polynomial(km.Linear(), [1, 0, 2, 0.5]) + km.weight(km.Linear(M), tilt) ** 2
@@ -46,6 +47,7 @@ def test_features_survive_the_rules():
     assert_allclose(F @ F.T, np.cos(X[:, None] - X).prod(-1) * unit(np.outer(X[:, 1], X[:, 1]) + 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["features", "log_gram"])
 def test_gradients_at_zero_scales_and_singular_matrices(float32, route):
     M = np.array([[1, 1, 0], [1, 1, 0], [0, 0, 0]])
@@ -118,6 +120,7 @@ def test_distance_of_near_points_in_composites(float32):
         assert_allclose(found, np.sqrt(gaps(np.asarray(km.gram(k, points)))), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_logs_and_normalize_beyond_the_range_of_floats(float32):
     points = (100 + X).astype(np.float32)
     exact = points.astype(float)

@@ -67,6 +67,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_far_clusters_and_duplicates_in_float32(float32, name):
     build, formula = FAMILIES[name]
@@ -82,6 +83,7 @@ def test_far_clusters_and_duplicates_in_float32(float32, name):
     assert_array_equal(np.isnan(km.gram(build(SCALES), points)), spoiled | spoiled[:, None])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name not in ("bochner", "polya")])
 def test_distance_of_near_points_in_float32(float32, name):
     build, formula = FAMILIES[name]
@@ -195,6 +197,7 @@ def test_spectral_mixture():
     assert_allclose(km.gram(k, X), 2 * np.exp(-(norm(u) ** 2) / 2) + waves)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["rbf", "matern32", "quadratic", "laplace", "periodic", "cosine", "sinc"]
 )
@@ -206,6 +209,7 @@ def test_frequencies_follow_the_spectral_measure(name):
     )
 
 
+@pytest.mark.slow
 def test_random_features_carry_the_slope_in_a_periodic_lengthscale():
     estimate = lambda k: km.random_features(k, jax.random.key(0), 40_000)(0.0, 0.2)
     k = km.Periodic(1.2)
@@ -227,6 +231,7 @@ def not_polya(index, t):
     return jnp.stack([g(t) for g in NOT_POLYA.values()])[index]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("index", "message"), list(enumerate(NOT_POLYA)))
 def test_polya_names_the_failing_condition(float32, index, message):
     with pytest.raises(ValueError, match=message):
@@ -238,6 +243,7 @@ def test_polya_accepts_an_infinite_slope(float32):
     assert_allclose(jax.grad(lambda k: km.gram(k, [0, 2]).sum())(k).lengthscale, 0.25 / np.e, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("psi", "dim", "message"),
     [

@@ -94,6 +94,7 @@ def test_lbfgs_gets_its_extra_arguments():
     assert jax.tree.leaves(params) == [pytest.approx(3), 1]
 
 
+@pytest.mark.slow
 def test_an_equinox_loop_with_function_leaves():
     params = eqx.nn.MLP(1, "scalar", 2, 1, key=jax.random.key(0)), km.Positive(1.0)
     grads = eqx.filter_grad(lambda p: p[0](jnp.ones(1)) + p[1].value)(params)

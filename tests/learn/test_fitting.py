@@ -52,6 +52,7 @@ def test_gives_back_the_structure_and_the_marks():
     np.testing.assert_allclose(values, [1, 5, 1, 0.1, 5, 5, 5, -np.inf, 5, 5], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_values_leave_or_keep_a_bound_that_they_start_on(precision):
     target = np.array([[2.0, 1], [1, 3]])
     params = km.Constant(0), km.Constant(0), km.Bounded(1, 0.1, 1), km.Linear(np.ones((2, 2)))
@@ -110,6 +111,7 @@ def test_backs_off_where_the_loss_is_not_finite(optimizer):
     assert "not finite" in walled.reason
 
 
+@pytest.mark.slow
 def test_data_without_noise_ends_on_usable_values_with_the_reason(float32):
     x = np.linspace(0, 5, 30)
     loss = lambda p: -km.log_marginal_likelihood(p[0], x, np.sin(x), noise=p[1])

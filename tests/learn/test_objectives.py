@@ -128,6 +128,7 @@ def test_a_huge_feature_count_is_not_built():
     assert value == pytest.approx(true_likelihood((X @ X.T) ** 6, y, 0.1))
 
 
+@pytest.mark.slow
 def test_targets_in_every_form():
     labels = y > 0
     expected = true_likelihood(ROUTES["dense"][1](1.0, X), labels * 1.0, 0.1)

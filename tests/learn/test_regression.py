@@ -86,6 +86,7 @@ def test_passes_through_jit_vmap_and_grad(route):
     np.testing.assert_allclose(slopes, expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_interpolates_without_noise_and_variances_are_not_negative(float32):
     x = np.arange(12.0)
     posterior = km.regress(3.0 * km.RBF(0.8), x, np.sin(x), noise=0)

@@ -84,6 +84,7 @@ def test_reference_values(name, x64):
     assert_allclose(found, expected, rtol=1e-10 if x64 else 5e-6)
 
 
+@pytest.mark.slow
 def test_far_points_are_right_or_an_error():
     k, X = km.Likelihood(normal, placed("normal", True)), [-25.0, 0.0, 30.0]
     expected = [[log_normal_kernel(s, t) for t in X] for s in X]
@@ -125,6 +126,7 @@ def test_gradient_in_the_prior_and_its_bounds():
     assert_allclose(slopes, np.array(differences) / 2e-5, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_extreme_nodes_do_not_spoil_the_gradient(float32):
     prior = placed("poisson", False)
 
@@ -164,6 +166,7 @@ def test_discrete_priors():
         assert_allclose(km.gram(k, [0, 3, 9]), expected, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_nodes_distance_and_gradients():
     X, weights = DRAWS[:4], np.append(WEIGHTS[:8], 0)
 
@@ -217,6 +220,7 @@ def test_nodes_that_are_networks():
     assert_allclose(k((0.5, 1.0), (0.5, 1.0)), np.mean(logs**2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [km.Likelihood, km.LogLikelihood])
 def test_conformance(kernel):
     check_kernel(kernel(normal, km.Nodes(DRAWS, WEIGHTS)), DRAWS[:5])

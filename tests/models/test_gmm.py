@@ -76,6 +76,7 @@ def test_the_log_density_sampler_and_fit_agree_with_scikit_learn():
         np.testing.assert_allclose(value[order], best[name][best["logits"].argsort()], atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("centres", "scales"),
     [

@@ -33,6 +33,7 @@ def categorical():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["diag", "spherical", "full", "tied"])
 def test_each_covariance_type_matches_hmmlearn(kind):
     X = np.random.default_rng(0).normal(size=(80, 3)) @ np.triu(np.ones((3, 3)))
@@ -74,6 +75,7 @@ def test_symbols_match_hmmlearn_and_a_bad_one_is_an_error():
         km.score(hmm.log_density, theta, km.pad([[0, 1], [0, 4]]))
 
 
+@pytest.mark.slow
 def test_the_sampler_draws_the_models_sequences_at_the_datas_lengths():
     theta = hmm.from_hmmlearn(categorical())
     sampler = hmm.sampler([[0], [0, 0, 0], [1, 1, 1], [0, 1, 0]])
@@ -107,6 +109,7 @@ def test_the_initialiser_finds_separate_states_and_their_order():
     assert emissions.shape == (2, 4) and not np.allclose(*emissions)
 
 
+@pytest.mark.slow
 def test_a_row_of_zeros_is_a_dead_end(precision):
     model = categorical()
     model.transmat_, model.emissionprob_ = np.diag([1.0, 1], k=1), np.eye(3, 4) * 0.6 + 0.1

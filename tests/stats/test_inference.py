@@ -141,6 +141,7 @@ def by_parts(theta, point):
     return logit(jnp.hstack([theta["a"], theta["b"]]), point)
 
 
+@pytest.mark.slow
 def test_theta_shaped_results():
     X, y = (part.to_numpy() for part in frame("spector"))
     restricted = sm.GLM(y, X[:, :2], sm.families.Binomial()).fit(tol=1e-13)
