@@ -95,10 +95,12 @@ THETAS = {"evenly narrow support": (0.0, 0.0), "normaliser that cancels": (0.0, 
 THETA = 0.25, -0.5
 
 
-def source(kind, name):
+def source(kind, name, route):
     if kind == "sampled":
         fault = {"good": (0.0, 1.0), "shifted sampler": (0.3, 1.0), "wide sampler": (0.0, 1.4)}
-        return km.Sampled(functools.partial(draw, *fault[name]), KEY, 1000)
+        # Woodbury's route needs fewer draws than parameters, and an undamped one needs more.
+        draws = 1000 if route.damping else 1100
+        return km.Sampled(functools.partial(draw, *fault[name]), KEY, draws)
     return {
         "finite": km.Finite(range(-2, 3)),
         "continuous": km.Continuous(),
@@ -119,7 +121,7 @@ def kernel(kind, name, route):
     chosen = functools.partial(log_density, kind, np.int32(list(MODELS[kind]).index(name)))
     theta = [np.full(route.copies, value) for value in THETAS.get(name, THETA)]
     options = {"structure": route.structure, "damping": route.damping}
-    return km.Fisher(chosen, theta, source(kind, name), **options)
+    return km.Fisher(chosen, theta, source(kind, name, route), **options)
 
 
 def truth(kind):
