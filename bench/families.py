@@ -1,7 +1,6 @@
-"""The time of a first and a later Fisher Gram, and the error of I on standard families."""
+"""The error of the Fisher information on standard families."""
 
 import math
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -284,7 +283,7 @@ def errors(family: Family) -> list[str]:
     return cells
 
 
-def print_table() -> None:
+def main() -> None:
     """The information is computed in float64 in any case, and x64 only keeps it from rounding."""
     print("| Family | theta | Error |\n|---|---|---|")
     for family in FAMILIES:
@@ -293,22 +292,3 @@ def print_table() -> None:
         for theta, cell in zip(family.thetas, cells, strict=True):
             shown = ", ".join(f"{value:g}" for value in theta)
             print(f"| {family.name} | {shown} | {cell} |", flush=True)
-
-
-def print_times() -> None:
-    X = np.random.default_rng(0).poisson(3, 1000) + 1.0
-    for family in FAMILIES:
-        if family.name.split("(")[0] in ("Normal", "Gamma", "Poisson"):
-            log_density = lambda theta, x, family=family: family.log_density(x, *theta)
-            kernel = km.Fisher(log_density, list(family.thetas[0]), family.support)
-            seconds = []
-            for _ in range(21):
-                start = time.perf_counter()
-                km.gram(kernel, X).block_until_ready()
-                seconds.append(time.perf_counter() - start)
-            print(f"| {family.name} | {seconds[0]:.1f} s | {1e3 * np.median(seconds[1:]):.1f} ms |")
-
-
-def main() -> None:
-    print_times()
-    print_table()

@@ -1,5 +1,6 @@
 """A rule for integrals over points of two or three coordinates, wherever the mass lies."""
 
+import itertools
 from collections.abc import Callable
 
 import jax
@@ -92,7 +93,9 @@ def box_rule(
     on_simplex = _lives_on_simplex(log_f, lower, upper)
 
     def broken(u: Array) -> tuple[Array, Array]:
-        left = jnp.cumprod(jnp.append(1, jnp.where(on_simplex, 1 - u[:-1], 1)))
+        kept = jnp.append(1, jnp.where(on_simplex, 1 - u[:-1], 1))
+        # XLA takes seconds to fold the constants in the derivative of `cumprod`, and says so.
+        left = jnp.stack(list(itertools.accumulate(kept, jnp.multiply)))
         return u * left, jnp.log(left).sum()
 
     rule = _rule_on_box(
