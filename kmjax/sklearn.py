@@ -158,8 +158,9 @@ class _Entry(NamedTuple):
         flat = self.value.ravel()
         return np.log(np.where(flat == 0, 1 / _REACH, flat)) if self.is_log else flat
 
-    def bounds(self, for_restarts: bool) -> np.ndarray:
-        """Those of `theta`. A real value gets finite ones only `for_restarts`, around itself."""
+    @property
+    def bounds(self) -> np.ndarray:
+        """Those of `theta`. They are finite for a real value too, as restarts need that."""
         limits = np.broadcast_arrays(self.domain.lower, self.domain.upper, self.value)[:2]
         theta, own = self.theta, np.stack(limits, axis=-1).reshape(-1, 2)
         reach = np.log(_REACH) * np.array([-1, 1])
@@ -169,7 +170,7 @@ class _Entry(NamedTuple):
             default = np.where(np.abs(theta) > reach[1] + 1e-6, theta, 0)[:, None] + reach
         else:
             own, centre = own[: len(theta)], np.where(np.isfinite(theta), theta, 0)[:, None]
-            default = centre + reach * (np.maximum(np.abs(centre), 1) if for_restarts else np.inf)
+            default = centre + reach * np.maximum(np.abs(centre), 1)
         return np.where(np.isfinite(own), own, default)
 
     def at(self, theta: np.ndarray) -> np.ndarray:
@@ -218,7 +219,8 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
     """
 
     kernel: Any = None
-    _is_trial = False
+    # Once an optimiser has set `theta`, the bounds of its search. They do not follow `theta`.
+    _searched: list[np.ndarray] | None = None
 
     def __init__(self, kernel: km.Kernel):
         self.kernel = kernel
@@ -234,6 +236,11 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
             self.set_params(**{name: value})
         else:
             super().__setattr__(name, value)
+        if name == "kernel":
+            self._searched = None
+
+    def _bounds(self) -> list[np.ndarray]:
+        return self._searched or [entry.bounds for entry in self._entries()]
 
     def _entries(self) -> list[_Entry]:
         found = list(leaves(_on_host(as_kernel(self.kernel))))
@@ -260,10 +267,10 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
         try:
             K = np.array(km.gram(kernel, X))
         except ValueError:
-            if not self._is_trial:
+            if not self._searched:
                 raise
             K = np.full((count(X), count(X)), np.nan)
-        if self._is_trial and not np.isfinite(K).all():
+        if self._searched and not np.isfinite(K).all():
             # The optimiser counts a matrix that it cannot factor as an evidence of -inf. If it
             # ends on such a theta, the estimator's call without a gradient raises the error.
             return np.full_like(K, -np.inf), np.zeros((*K.shape, self.n_dims))
@@ -295,27 +302,24 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
             raise ValueError(f"theta must have {ends[-1]} entries, got {len(theta)}.")
         parts = np.split(np.asarray(theta, float), ends[1:])
         changes = {x.position: x.at(part) for x, part in zip(entries, parts, strict=False)}
-        self.kernel, self._is_trial = _with_leaves(_on_host(self.kernel), changes), True
+        self.kernel, self._searched = _with_leaves(_on_host(self.kernel), changes), self._bounds()
 
     @property
     @_in_float64
     def bounds(self) -> np.ndarray:
         """Those of `theta`: a mark's, or else 1e-5 to 1e5 for a positive value.
 
-        A real value has none until an optimiser has set `theta`, so the first search is free to go
-        anywhere. Restarts need finite bounds, and get them around the place where it ended.
+        A real value may move by 11.5 times its size at the start, or by 11.5 if that is more.
         """
-        bounds = (entry.bounds(self._is_trial) for entry in self._entries())
-        return np.concatenate([np.zeros((0, 2)), *bounds])
+        return np.concatenate([np.zeros((0, 2)), *self._bounds()])
 
     @property
     @_in_float64
     def hyperparameters(self) -> list[kernels.Hyperparameter]:
         """The trained hyperparameters, in the order of `theta`."""
-        natural = lambda x: np.exp(x.bounds(False)) if x.is_log else x.bounds(self._is_trial)
         return [
-            kernels.Hyperparameter(x.name, "numeric", natural(x), len(x.theta))
-            for x in self._entries()
+            kernels.Hyperparameter(x.name, "numeric", np.exp(b) if x.is_log else b, len(x.theta))
+            for x, b in zip(self._entries(), self._bounds(), strict=True)
         ]
 
     def __sklearn_clone__(self) -> Self:

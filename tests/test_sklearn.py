@@ -154,7 +154,8 @@ def test_theta_bounds_and_gradient_agree(kernel):
     assert sum(entry.n_elements for entry in k.hyperparameters) == len(theta) == len(k.bounds)
     assert [entry.name for entry in k.hyperparameters] == [*k.get_params()][1:]
     assert np.all((k.bounds[:, 0] <= theta) & (theta <= k.bounds[:, 1]))
-    assert np.isfinite(k.clone_with_theta(theta).bounds).all()
+    assert np.isfinite(k.bounds).all()
+    assert_allclose(k.clone_with_theta(theta + 0.1).bounds, k.bounds)
     steps = [(k.clone_with_theta(theta + 1e-7 * step)(X) - K) / 1e-7 for step in np.eye(len(theta))]
     assert_allclose(gradient, np.dstack(steps), rtol=1e-4, atol=1e-5)
     assert clone(k) == k and clone(k).get_params() == k.get_params()
