@@ -96,7 +96,9 @@ def box_rule(
         kept = jnp.append(1, jnp.where(on_simplex, 1 - u[:-1], 1))
         # XLA takes seconds to fold the constants in the derivative of `cumprod`, and says so.
         left = jnp.stack(list(itertools.accumulate(kept, jnp.multiply)))
-        return u * left, jnp.log(left).sum()
+        # Points stay clear of the slanted edge however a log-density rounds their sum.
+        inside = jnp.where(on_simplex, 1 - 8 * jnp.finfo(u.dtype).eps, 1)
+        return inside * u * left, jnp.log(left).sum()
 
     rule = _rule_on_box(
         lambda u: log_f(broken(u)[0]) + broken(u)[1],
