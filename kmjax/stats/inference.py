@@ -111,7 +111,7 @@ def influence(k: Kernel, X: Any) -> PyTree:
     taken at the covariates of `X`. The kernel's structure and damping apply.
     """
     problem = problem_of(fisher_in(k, "influence"))
-    shape = count(as_batch(X)), problem.model.size
+    shape = count(X := as_batch(X)), problem.model.size
     require_memory(shape, "The influence", "Score fewer parameters, or use km.gram.", copies=4)
     compiled = _large_influence if problem.is_large else _small_influence
     return compiled(*on_sample(k, X, "influence", exact=False))

@@ -66,7 +66,7 @@ class _Cell(eqx.Module):
     shape: Any = eqx.field(static=True)
 
     def __check_init__(self) -> None:
-        if (dimension := sum(part.dimension for part in self.parts)) > 3:
+        if (dimension := self.dimension) > 3:
             raise ValueError(
                 f"The support has {dimension} real coordinates, and exact integration covers up "
                 "to 3. Use km.Sampled(sampler, key)."
