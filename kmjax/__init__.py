@@ -2,6 +2,7 @@
 
 from kmjax import fisher, kernels, learn, likelihood, ops, stats
 from kmjax.data.batches import Padded, pad
+from kmjax.data.streams import Stream
 from kmjax.fisher import *
 from kmjax.io import load, save
 from kmjax.kernel import Kernel
@@ -13,7 +14,8 @@ from kmjax.params.domains import Bounded, Fixed, Positive, unwrap
 from kmjax.stats import *
 
 __version__ = "0.1.0"
-__all__ = ["Bounded", "Fixed", "Kernel", "Padded", "Positive", "load", "pad", "save", "unwrap"]
+__all__ = ["Bounded", "Fixed", "Kernel", "Padded", "Positive", "Stream"]
+__all__ += ["load", "pad", "save", "unwrap"]
 __all__ += fisher.__all__
 __all__ += kernels.__all__
 __all__ += learn.__all__

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax import Array
 
 from kmjax._runtime.policy import policy
 from kmjax._runtime.precision import epsilon, is_single
-from kmjax._runtime.tiling import pairwise, take
+from kmjax._runtime.tiling import count, pairwise, take
 from kmjax._runtime.transforms import any_mapped, tangent_only
 
 _FUSED_DIMENSIONS = 8  # up to here, direct differences cost no more than writing the result
@@ -137,9 +137,9 @@ def _finite(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-def _fingerprints(points: Coordinates) -> Array:
-    """A hash of each point's bits."""
-    total = jnp.zeros(len(points.high), jnp.uint32)
+def fingerprints(points: Any) -> Array:
+    """A hash of the bits of each point, for a tree of float arrays."""
+    total = jnp.zeros(count(points), jnp.uint32)
     for part in jax.tree.leaves(points):
         bits = jax.lax.bitcast_convert_type(part, jnp.uint32).reshape(len(part), -1)
         bits *= (2 * jnp.arange(bits.shape[1], dtype=jnp.uint32) + 1) * jnp.uint32(0x9E3779B1)
@@ -163,7 +163,7 @@ def _repair(
     """Mend the matmul's `squares`: 0 for equal points and, if `unsafe`, exact for close ones."""
     n = len(squares)
     step_rows = min(policy().repair_rows, n)
-    left, right = _fingerprints(A), _fingerprints(B)
+    left, right = fingerprints(A), fingerprints(B)
     equal = (left[:, None] == right) & (squares <= 16 * roundoff * b2)
     squares = jnp.where(equal, 0, jnp.maximum(squares, jnp.finfo(squares.dtype).tiny))
     close = lambda squares, a2: (squares > 0) & (squares < closest * (a2[:, None] + b2))

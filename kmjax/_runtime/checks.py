@@ -18,7 +18,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 from kmjax._runtime.island import island
-from kmjax._runtime.transforms import concrete, nan_unless
+from kmjax._runtime.transforms import any_mapped, concrete, nan_unless
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -93,6 +93,17 @@ def require_finite(values: Array, name: str) -> None:
     finite = jnp.isfinite(values).all(axis=range(1, values.ndim))
     if finite.size:
         require(finite, name + " is not finite at row {}.", jnp.argmin(finite))
+
+
+def unless(is_known: Array, known: T, work: Callable[[], T]) -> T:
+    """`known` if `is_known`, and otherwise `work()`, which may `require`."""
+    traced, shapes = jax.make_jaxpr(lambda: collect(work), return_shape=True)()
+    run = lambda: jax.core.eval_jaxpr(traced.jaxpr, traced.consts)
+    passed = jax.tree.map(lambda x: jnp.ones(x.shape, x.dtype), shapes[1])
+    leaves = jax.lax.cond(~any_mapped(~is_known), lambda: jax.tree.leaves((known, passed)), run)
+    result, checks = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+    report(checks)
+    return result
 
 
 def checked(fn: Callable[P, T]) -> Callable[P, T]:

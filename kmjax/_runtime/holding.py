@@ -117,9 +117,9 @@ class Partial(eqx.Module):
         return self.function(*self.args, *args, **self.keywords, **keywords)
 
 
-def hold(tree: PyTree) -> Held:
+def hold(tree: PyTree, convert: Callable[[Any], Array] = rounded) -> Held:
     """`tree` with its floats as its only leaves. Python integers and booleans are static."""
-    return _hide(tree, rounded)
+    return _hide(tree, convert)
 
 
 def pin(tree: PyTree) -> Held:

@@ -55,12 +55,20 @@ def require_size(
         raise error(f"{what} is {shown}, which is too large: the limit is {most:,}. {remedy}")
 
 
+def _bytes(shape: tuple[int, ...], copies: int, dtype: DTypeLike | None) -> int:
+    return copies * math.prod(shape) * np.dtype(dtype or float_type()).itemsize
+
+
+def fits_in_memory(shape: tuple[int, ...], copies: int = 1, dtype: DTypeLike | None = None) -> bool:
+    """Whether `copies` arrays of `shape` fit at once. By default they hold working floats."""
+    return _bytes(shape, copies, dtype) <= _memory()
+
+
 def require_memory(
     shape: tuple[int, ...], what: str, remedy: str, copies: int = 1, dtype: DTypeLike | None = None
 ) -> None:
-    """Refuse work that needs `copies` arrays of `shape` at once, by default working floats."""
-    needed = copies * math.prod(shape) * np.dtype(dtype or float_type()).itemsize
-    if needed > _memory():
+    """Refuse work whose arrays do not pass `fits_in_memory`."""
+    if (needed := _bytes(shape, copies, dtype)) > _memory():
         raise TooLarge(
             f"{what} is {' x '.join(map(str, shape))} and needs {needed / 1e9:,.1f} GB, but the "
             f"device has {_memory() / 1e9:,.1f} GB. {remedy}"

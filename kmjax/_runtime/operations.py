@@ -39,6 +39,12 @@ def float64_operation(fn: Callable[P, T]) -> Callable[P, T]:
     return functools.wraps(fn)(_compiled(in_float64(fn), fn.__name__, with_all_digits))
 
 
+@functools.cache
+def operation_in(float64: bool, fn: Callable[P, T]) -> Callable[P, T]:
+    """The `float64_operation` of `fn`, or its `operation`."""
+    return float64_operation(fn) if float64 else operation(fn)
+
+
 def _note_changes(tree: Any) -> None:
     """Before `tree` is traced, record which of its code has changed since it was held."""
     review(nodes(tree))

@@ -13,6 +13,8 @@ class Policy(NamedTuple):
         tile_rows: the most points in such a tile.
         tile_side: the side of a square tile of a Gram matrix.
         held_entries: the most scores that are kept where keeping them saves making them again.
+        pass_entries: the activations and factors in one pass through a network.
+        strip_entries: the scores of one leaf that are multiplied out at a time.
         repair_rows: the rows of a distance matrix that one step computes again directly.
         qr_rows: the rows of scores that one QR factorisation takes, at the least.
         steers_compiler: whether to add the matmuls and the tiles that only XLA's CPU code needs.
@@ -22,15 +24,17 @@ class Policy(NamedTuple):
     tile_rows: int
     tile_side: int
     held_entries: int
+    pass_entries: int
+    strip_entries: int
     repair_rows: int
     qr_rows: int
     steers_compiler: bool
 
 
 # A tile fits the cache of a core.
-CPU = Policy(2**20, 2048, 768, 2**25, 8, 256, steers_compiler=True)
+CPU = Policy(2**20, 2048, 768, 2**25, 2**24, 2**22, 8, 256, steers_compiler=True)
 # A tile fills the device, since each step of a loop costs a launch.
-ACCELERATOR = Policy(2**25, 2**16, 4096, 2**28, 512, 2**14, steers_compiler=False)
+ACCELERATOR = Policy(2**25, 2**16, 4096, 2**28, 2**28, 2**26, 512, 2**14, steers_compiler=False)
 
 
 def policy() -> Policy:

@@ -103,7 +103,7 @@ def with_all_digits(leaf: Any) -> Any:
     is_concrete = isinstance(leaf, float) or (eqx.is_array(leaf) and not is_traced(leaf))
     if not is_concrete or not jnp.issubdtype(getattr(leaf, "dtype", float), jnp.floating):
         return leaf
-    if isinstance(leaf, Array) and (leaf.dtype.itemsize == 8 or leaf.size > _FEW_ENTRIES):
+    if isinstance(leaf, Array) and (leaf.dtype.itemsize != 4 or leaf.size > _FEW_ENTRIES):
         return leaf
     return to_device(np.asarray(unrounded(leaf), np.float64))
 
@@ -128,11 +128,25 @@ def is_wide(x: object) -> bool:
     return isinstance(x, Wide)
 
 
-def in_working_precision(tree: T) -> T:
+def is_16_bit(x: object) -> bool:
+    """Whether `x` is an array of bfloat16 or float16."""
+    return getattr(x, "dtype", None) in (jnp.bfloat16, jnp.float16) and eqx.is_array(x)
+
+
+class Keeps16Bits(eqx.Module):
+    """A module that holds a user's network, whose 16-bit weights keep their type."""
+
+
+def in_working_precision(tree: T, keep_16_bits: bool = False) -> T:
     """`tree` with its floats, and any 64-bit integers, in the working precision. `Wide` is kept."""
+    is_keeper = lambda x: isinstance(x, Keeps16Bits) and not keep_16_bits
 
     def leaf(x: Any) -> Any:
+        if is_keeper(x):
+            return in_working_precision(x, keep_16_bits=True)
         if not eqx.is_array(x) or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return x
+        if keep_16_bits and is_16_bit(x):
             return x
         if jnp.issubdtype(x.dtype, jnp.floating):
             dtype = float_type()
@@ -141,7 +155,7 @@ def in_working_precision(tree: T) -> T:
         is_ready = isinstance(x, Array) and x.dtype == dtype and not jax.typeof(x).weak_type
         return x if is_ready else jax.lax.convert_element_type(x, dtype)
 
-    return jax.tree.map(leaf, tree, is_leaf=is_wide)
+    return jax.tree.map(leaf, tree, is_leaf=lambda x: is_wide(x) or is_keeper(x))
 
 
 def in_float64(fn: Callable[P, T]) -> Callable[P, T]:

@@ -165,7 +165,7 @@ def apply(
     except TypeError:
         pass  # An error that is not about float64 comes again below.
     with in_float32():
-        result = _trace(*in_working_precision((fn, given, points))).run()
+        result = _trace(*in_working_precision((fn, given, points), keep_16_bits=True)).run()
     return in_working_precision(result)
 
 

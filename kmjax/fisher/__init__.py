@@ -2,6 +2,7 @@
 
 from kmjax.fisher.kernel import Fisher, information
 from kmjax.fisher.model import score
+from kmjax.fisher.routes import Relative
 from kmjax.fisher.sources.conditional import Conditional
 from kmjax.fisher.sources.continuous import Continuous
 from kmjax.fisher.sources.discrete import Counts, Finite
@@ -18,6 +19,7 @@ __all__ = [
     "Fisher",
     "Identity",
     "Known",
+    "Relative",
     "Sampled",
     "information",
     "score",

@@ -12,7 +12,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from kmjax._integrate.refinement import Rule
-from kmjax._runtime.checks import Check
+from kmjax._runtime.checks import Check, report
 from kmjax._runtime.precision import is_single
 from kmjax._runtime.transforms import fixed
 from kmjax.fisher.metrics.base import Summary
@@ -20,8 +20,8 @@ from kmjax.fisher.routes import Problem
 from kmjax.fisher.shifting import shift_checks
 from kmjax.fisher.sources.base import Measure
 
-# An exact mean score may lie this many standard deviations from 0, in float64 and in float32.
-_MEAN_FLOOR, _MEAN_FLOOR_IN_FLOAT32 = 1e-4, 2e-3
+# An exact mean score may lie this many standard deviations from 0, in each float type.
+_MEAN_FLOOR, _MEAN_FLOOR_IN_FLOAT32, _MEAN_FLOOR_IN_16_BITS = 1e-4, 2e-3, 3e-2
 # Without whitening, the square of an exact mean score may be this share of the trace of I. That
 # is far looser, and is there for a damping so large that it hides the whitened one.
 _RAW_MEAN_SHARE = 1e-3
@@ -29,6 +29,8 @@ _RAW_MEAN_SHARE = 1e-3
 _RAW_MEAN_ERRORS = 6
 # A mass whose log is above this is 1 or more.
 _FULL_LOG_MASS = -1e-3
+
+NO_ROW = 2**31 - 1
 
 _POINTS = {"exact": "the support", "sampled": "the sampler's draws", "data": "the Empirical data"}
 _DISCRETE = (
@@ -38,7 +40,7 @@ _DISCRETE = (
 
 
 class Moments(NamedTuple):
-    """The mean scores of `Rows.multipliers`, and the first bad row, or else the length."""
+    """The mean scores of `Rows.multipliers`, and the first bad row, or else `NO_ROW`."""
 
     means: Array
     bad_row: Array
@@ -60,13 +62,13 @@ def examine(problem: Problem, measure: Measure, moments: Moments, summary: Summa
     measure = measure._replace(tile=lambda indices: fixed(tile(indices)))
     error, checks = jnp.zeros(()), list[Check]()
     if measure.rule is not None:
-        error, checks = convergence_checks(problem, measure, summary.variances)
+        error, checks = _convergence(measure, summary.variances, problem.damping)
     elif measure.kind != "exact":
         # Each entry of I errs by `sqrt(2 / n)` for Normal scores, and a whitened score meets many.
-        error = jnp.sqrt(jnp.where(summary.is_white, summary.degrees + 1, 2) / measure.length)
+        error = jnp.sqrt(jnp.where(summary.is_white, summary.degrees + 1, 2) / measure.whole_length)
     checks.append(
         Check(
-            moments.bad_row == measure.length,
+            moments.bad_row == NO_ROW,
             f"The log-density or its score is not finite at row {{}} of {_POINTS[measure.kind]}. "
             "That point lies outside the model's support or holds NaN, or theta is not valid.",
             (moments.bad_row,),
@@ -82,13 +84,17 @@ def examine(problem: Problem, measure: Measure, moments: Moments, summary: Summa
     return Findings(summary.rank.astype(float), measure.log_mass, mean_score, error, tuple(checks))
 
 
-def convergence_checks(
-    problem: Problem, measure: Measure, variances: Array
-) -> tuple[Array, list[Check]]:
+def require_convergence(measure: Measure) -> None:
+    """Fail the running operation unless the rule of `measure`, if any, is right for every score."""
+    if measure.rule is not None:
+        report(_convergence(measure, measure.rule.scales**2, jnp.zeros(()))[1])
+
+
+def _convergence(measure: Measure, variances: Array, damping: Array) -> tuple[Array, list[Check]]:
     """The error of a rule, and the checks on it. A score matters as far as the kernel uses it."""
     rule = measure.rule
     assert rule is not None
-    shares = jnp.where(variances > 0, rule.scales**2 / (variances + problem.damping), 0)
+    shares = jnp.where(variances > 0, rule.scales**2 / (variances + damping), 0)
     weights = jnp.append(1, jnp.fmin(shares, 1))
     error, truncation = (
         jnp.where(weights > 0, weights * e, 0).max() for e in (rule.errors, rule.truncation)
@@ -142,16 +148,20 @@ def _zero_mean(
         jnp.sum(moments.means**2, axis=1).max() / summary.variances.sum(), posinf=0
     )
     floor = _MEAN_FLOOR_IN_FLOAT32 if is_single() else _MEAN_FLOOR
+    if problem.model.is_16_bit:
+        # Whitening would magnify such rough scores, so with damping only the raw mean is judged.
+        floor = _MEAN_FLOOR_IN_16_BITS
+        square = raw if problem.damped else square
     limit = (floor + 3 * summary.roundoff) ** 2 * (1 + degrees / 10)
     if measure.kind == "sampled":
         # Over N draws, N times the square is chi-squared, or wider if the scores are correlated.
         spread = jnp.where(summary.is_white, 1, jnp.maximum(degrees, 1))
-        limit += (degrees + 10 * jnp.sqrt(degrees * spread) + 25 * spread) / measure.length
+        limit += (degrees + 10 * jnp.sqrt(degrees * spread) + 25 * spread) / measure.whole_length
         ok = square <= limit
         if problem.damped:
             # Whitening magnifies the bias left by rare outcomes that were not drawn, of which a
             # confident classifier has many. So the raw mean must be far from 0 as well.
-            ok |= raw * measure.length <= _RAW_MEAN_ERRORS**2
+            ok |= raw * measure.whole_length <= _RAW_MEAN_ERRORS**2
         other = "the sampler may not be the model's, or draws too few of its rare outcomes"
     else:
         ok = square <= limit + (5 * error) ** 2

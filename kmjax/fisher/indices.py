@@ -15,20 +15,13 @@ from jax.extend.core import Literal
 
 from kmjax._runtime.checks import require
 from kmjax._runtime.policy import rows_per_tile
+from kmjax._runtime.programs import CALLS, bind, carried_operands, opened
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import any_mapped
 from kmjax.data.calling import equations
 from kmjax.data.points import Points
 
 _LOOK_UPS = {"gather", "dynamic_slice"}
-# The parameter that holds the body of each kind of call.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
 # A value has changed if it moves by more than this share, which round-off cannot explain.
 _LEAST_CHANGE = 1e-5
 
@@ -71,7 +64,7 @@ def require_in_range(log_prob: Callable[[Points], Array], X: Points) -> None:
 
 def _run(program: Any, arguments: Sequence[_Value], change: Array) -> tuple[list[_Value], Array]:
     """Run a jaxpr, changing what stray indices look up if `change`. Also says if there are any."""
-    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    jaxpr, constants = opened(program)
     values = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Value, constants), *arguments], strict=True)
     )
@@ -83,11 +76,11 @@ def _run(program: Any, arguments: Sequence[_Value], change: Array) -> tuple[list
     for step in jaxpr.eqns:
         name, operands = step.primitive.name, list(map(read, step.invars))
         from_point = any(x.from_point for x in operands)
-        if from_point and name in (*_CALLS, "scan", "cond"):
+        if from_point and name in (*CALLS, "scan", "cond"):
             results, strayed = _run_inner(step, operands, change)
             has_strayed |= strayed
         else:
-            arrays = _bind(step, [x.array for x in operands])
+            arrays = bind(step, [x.array for x in operands])
             results = [_Value(x, from_point) for x in arrays]
             if name in _LOOK_UPS and any(x.from_point for x in operands[1:]):
                 is_stray = _is_stray(step, operands)
@@ -98,7 +91,7 @@ def _run(program: Any, arguments: Sequence[_Value], change: Array) -> tuple[list
             elif any(x.unwrapped is not None for x in operands) and jnp.issubdtype(
                 arrays[0].dtype, jnp.integer
             ):
-                results[0] = results[0]._replace(unwrapped=_bind(step, _unwrapped(operands))[0])
+                results[0] = results[0]._replace(unwrapped=bind(step, _unwrapped(operands))[0])
         values.update(zip(step.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars)), has_strayed
 
@@ -112,14 +105,6 @@ def _changed(x: Array, where: Array) -> Array:
         if jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool
         else x
     )
-
-
-def _bind(step: Any, arrays: Sequence[Any], **changes: Any) -> list[Array]:
-    with step.ctx.manager:
-        result = step.primitive.bind(
-            *arrays, **step.primitive.get_bind_params(step.params | changes)
-        )
-    return result if step.primitive.multiple_results else [result]
 
 
 def _unwrapped(operands: Sequence[_Value]) -> list[Any]:
@@ -147,7 +132,7 @@ def _is_stray(step: Any, operands: Sequence[_Value]) -> Array:
         ends = zip(indices, shape, step.params["slice_sizes"], strict=True)
         return jnp.stack([(i < 0) | (i > length - size) for i, length, size in ends]).any()
     modes = jax.lax.GatherScatterMode
-    outside = lambda i: _bind(
+    outside = lambda i: bind(
         step, [jnp.zeros(shape, bool), i], mode=modes.FILL_OR_DROP, fill_value=True
     )[0]
     if step.params["mode"] in (modes.CLIP, modes.FILL_OR_DROP):
@@ -159,8 +144,8 @@ def _is_stray(step: Any, operands: Sequence[_Value]) -> Array:
 def _run_inner(step: Any, operands: list[_Value], change: Array) -> tuple[list[_Value], Array]:
     """`_run` for a call, a scan or a branch."""
     options, name = step.params, step.primitive.name
-    if name in _CALLS:
-        return _run(options[_CALLS[name]], operands, change)
+    if name in CALLS:
+        return _run(options[CALLS[name]], operands, change)
 
     def body(program: Any, like: list[_Value], arrays: Sequence[Any]) -> tuple[list[Array], Array]:
         given = [_Value(array, x.from_point) for array, x in zip(arrays, like, strict=True)]
@@ -172,13 +157,8 @@ def _run_inner(step: Any, operands: list[_Value], change: Array) -> tuple[list[_
         branches = [lambda b=b: body(b, operands[1:], arrays[1:]) for b in options["branches"]]
         results, has_strayed = jax.lax.switch(arrays[0], branches)
     else:
-        # What is scanned over or stacked has one axis more outside the body than inside it.
-        unstacked = lambda outer, inner: sum(
-            a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True)
-        )
-        carried = unstacked(step.outvars, options["jaxpr"].out_avals)
-        start = unstacked(step.invars, options["jaxpr"].in_avals) - carried
-
+        start, stop, _ = carried_operands(step).indices(len(operands))
+        carried = stop - start
         like = [
             x._replace(from_point=x.from_point or 0 <= i - start < carried)
             for i, x in enumerate(operands)

@@ -12,22 +12,23 @@ from kmjax._runtime.checks import checked, report
 from kmjax._runtime.holding import Held
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.operations import float64_operation
-from kmjax._runtime.precision import Wide, in_working_precision, with_all_digits
+from kmjax._runtime.precision import Keeps16Bits, Wide, in_working_precision, with_all_digits
 from kmjax.fisher.distributions import from_numpyro
-from kmjax.fisher.model import LogDensity, build_model, pin_log_density
-from kmjax.fisher.pipeline import Information, work_out
+from kmjax.fisher.model import LogDensity, build_model, hold_theta, pin_log_density
+from kmjax.fisher.pipeline import work_out
 from kmjax.fisher.plans import fisher_plan
-from kmjax.fisher.routes import Problem
+from kmjax.fisher.routes import Problem, Relative
 from kmjax.fisher.sources.base import Source
 from kmjax.fisher.sources.composite import as_support
 from kmjax.fisher.sources.given import Given
+from kmjax.fisher.summing import Information
 from kmjax.kernel import Kernel, WithSetUp, as_kernel
 from kmjax.kernels.freezing import Frozen
 from kmjax.kernels.tying import untied
 from kmjax.params.domains import (
     Domain,
     hyperparameter,
-    parameters,
+    number,
     reference,
     require_domains,
     unwrap,
@@ -37,6 +38,7 @@ from kmjax.plans.base import Plan
 
 # With fewer draws than this, the error of a covariate's mean score passes a tenth of the score.
 _LEAST_CENTRING_DRAWS = 100
+_DAMPING = Domain(lower=0.0, trained="if marked")
 
 _CHOICES = """A log-density does not say where its mass lies, so choose one:
   km.Continuous(lower, upper)          the integral under the model
@@ -48,15 +50,21 @@ _CHOICES = """A log-density does not say where its mass lies, so choose one:
   km.Known(value), km.Identity()       a given matrix or diagonal, or none"""
 
 
-class Fisher(WithSetUp):
+def _as_damping(damping: Any) -> Any:
+    return damping if isinstance(damping, Relative) else number(damping)
+
+
+class Fisher(WithSetUp, Keeps16Bits):
     """`score(s)' I^+ score(t)`, where the score is the gradient of `log_density` in `theta`.
 
     Args:
         log_density: `log_density(theta, x)`, one number for one observation.
         theta: any pytree of parameters. It is a hyperparameter, and its entries take marks.
         information: where I comes from, such as `Continuous()`, `Sampled(...)` or `Empirical(X)`.
-        structure: `"full"`, or `"diagonal"` to keep only the diagonal of I.
-        damping: the multiple of the identity to add to I. It is trained only if marked.
+        structure: `"full"`; `"diagonal"` to keep only the diagonal of I; or `"kronecker"` for
+            eigenvalue-corrected Kronecker factors of each weight matrix.
+        damping: the multiple of the identity to add to I, or a `Relative` one. It is trained only
+            if marked.
         normalized: false if the log-density lacks a normaliser that depends on theta.
     """
 
@@ -65,7 +73,7 @@ class Fisher(WithSetUp):
     structure: str = eqx.field(static=True)
     normalized: bool = eqx.field(static=True)
     log_density: Held = reference()
-    damping: Array | None = hyperparameter(Domain(lower=0.0, trained="if marked"))
+    damping: Array | Relative | None = hyperparameter(_DAMPING, converter=_as_damping)
 
     def __init__(
         self,
@@ -73,7 +81,7 @@ class Fisher(WithSetUp):
         theta: Any,
         information: Any = None,
         *,
-        structure: Literal["full", "diagonal"] = "full",
+        structure: Literal["full", "diagonal", "kronecker"] = "full",
         damping: Any = 0.0,
         normalized: bool = True,
     ):
@@ -84,8 +92,10 @@ class Fisher(WithSetUp):
             raise TypeError(
                 f"Fisher(log_density, theta, information): information {got}. {_CHOICES}"
             )
-        if structure not in ("full", "diagonal"):
-            raise ValueError(f"structure must be 'full' or 'diagonal', got {structure!r}.")
+        if structure not in ("full", "diagonal", "kronecker"):
+            raise ValueError(
+                f"structure must be 'full', 'diagonal' or 'kronecker', got {structure!r}."
+            )
         if not normalized and isinstance(information, Given):
             raise ValueError(
                 f"normalized=False needs the model's mean score, which "
@@ -100,15 +110,16 @@ class Fisher(WithSetUp):
                 "normalized=False takes the mean score at each covariate from its own draws, "
                 f"which needs num_samples of at least {_LEAST_CENTRING_DRAWS}, got {draws}."
             )
-        self.theta = parameters(theta)
+        self.theta = hold_theta(theta)
         self.information = information
         self.damping = None if isinstance(damping, numbers.Real) and damping == 0 else damping
         self.structure = structure
         self.normalized = bool(normalized)
 
     def __check_init__(self) -> None:
-        if self.damping is not None and (shape := unwrap(self.damping).shape):
-            raise ValueError(f"damping must be one number, got shape {shape}.")
+        for damping in jax.tree.leaves(self.damping):
+            if damping.shape:
+                raise ValueError(f"damping must be one number, got shape {damping.shape}.")
 
     @classmethod
     def from_distribution(
@@ -164,7 +175,7 @@ class ReadyFisher(Kernel):
             raise ValueError(
                 f"{type(source).__name__} has {rows} points for {size} parameters, so the "
                 "information is singular by chance and the kernel means nothing. Use more "
-                'points, damping > 0 or structure="diagonal"; km.project shortens the features.'
+                "points, damping > 0 or another structure; km.project shortens the features."
             )
         found = work_out(problem).value
         report(found.findings.checks)

@@ -12,7 +12,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from kmjax._runtime.precision import Wide, in_float64, is_single
 from kmjax._runtime.tiling import sum_tiles
@@ -86,7 +85,7 @@ def _has_moving_kink(problem: Problem, rows: Rows) -> Array:
     mean score give it. Both sides are applied to one vector, and compared for each parameter.
     """
     model, measure = fixed(rows.model), rows.measure
-    theta, unravel = ravel_pytree(model.parameters)
+    theta, unravel = model.flat()
     each = measure.group_size if measure.kind == "exact" else 1
     length = min(measure.length, max(min(_MOST_ROWS, _MOST_WORK // model.size) // each, 1) * each)
 

@@ -3,17 +3,19 @@
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from kmjax._runtime.checks import checked, require_rows
-from kmjax._runtime.holding import Held, PyTree, pin_function, release
-from kmjax._runtime.operations import float64_operation, operation
+from kmjax._runtime.holding import Held, PyTree, decode, pin_function, release
+from kmjax._runtime.operations import operation_in
 from kmjax._runtime.policy import rows_per_tile
+from kmjax._runtime.precision import Keeps16Bits, epsilon, floats, is_16_bit, rounded
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import any_mapped, fixed, nan_unless
 from kmjax.data.batches import Batch, Padded, as_batch
@@ -24,7 +26,10 @@ from kmjax.params.domains import parameters, require_domains, unwrap
 
 # Up to this many parameters, plain scores in float64 are quickest to compile and quick to run.
 SMALL = 1024
+# A network's score errs by about this many roundings, and by this share in a 16-bit type.
+_SCORE_ROUNDINGS, _SCORE_ERROR_IN_16_BITS = 4, 2.0**-8
 
+T = TypeVar("T")
 LogDensity = Callable[[Any, Any], Array]
 _CONTRACT = "The contract is log_density(theta, x) for one observation x"
 
@@ -38,7 +43,32 @@ def pin_log_density(log_density: LogDensity) -> Held:
     return held
 
 
-class Model(eqx.Module):
+def hold_theta(theta: Any) -> Held:
+    """`theta`, held. If it has a 16-bit matrix it is a network, whose weights keep their types."""
+    if not any(is_16_bit(x) and x.ndim > 1 for x in jax.tree.leaves(theta)):
+        return parameters(theta)
+    return parameters(theta, lambda x: jnp.asarray(x) if is_16_bit(x) else rounded(x))
+
+
+def call_on_point(
+    fn: Callable[..., T], *point: Points, given: tuple[Any, ...], **options: Any
+) -> T:
+    """`calling.apply`. A 16-bit network that cannot take wider points gets them in its own type."""
+    try:
+        return apply(fn, *point, given=given, **options)
+    except TypeError:
+        if not (weights := list(filter(is_16_bit, jax.tree.leaves((fn, given))))):
+            raise
+    is_real = jax.tree.map(eqx.is_inexact_array, point)
+
+    def narrowed(*arguments: Any) -> T:
+        cast = lambda x, flag: x.astype(weights[0].dtype) if flag else x
+        return fn(*arguments[: len(given)], *jax.tree.map(cast, arguments[len(given) :], is_real))
+
+    return apply(narrowed, *point, given=given, **options)
+
+
+class Model(Keeps16Bits):
     """A held log-density and a held theta, both without marks."""
 
     log_density: Held
@@ -52,6 +82,23 @@ class Model(eqx.Module):
     @property
     def size(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.parameters))
+
+    @property
+    def is_16_bit(self) -> bool:
+        return any(map(is_16_bit, jax.tree.leaves(decode(self))))
+
+    @property
+    def score_error(self) -> float:
+        """The relative round-off in a score."""
+        return _SCORE_ERROR_IN_16_BITS if self.is_16_bit else _SCORE_ROUNDINGS * epsilon()
+
+    def flat(self) -> tuple[Array, Callable[[Array], PyTree]]:
+        """The parameters as one vector in the working precision, and the way back."""
+        vector, unravel = ravel_pytree(jax.tree.map(floats, self.parameters))
+        in_own_types = lambda tree: jax.tree.map(
+            lambda x, y: x.astype(y.dtype), tree, self.parameters
+        )
+        return vector, lambda vector: in_own_types(unravel(vector))
 
     def at(self, parameters: PyTree) -> "Model":
         """The model with these `parameters` put into theta."""
@@ -78,7 +125,7 @@ class Model(eqx.Module):
         def one(x: Points) -> tuple[Array, PyTree]:
             value, pull = jax.vjp(lambda p: self.log_prob(x, p), self.parameters)
             (gradient,) = pull(jnp.asarray(gain, value.dtype))
-            return value, jax.tree.map(lambda leaf: leaf / gain, gradient)
+            return value, jax.tree.map(lambda leaf: floats(leaf) / gain, gradient)
 
         return jax.vmap(one)(X)
 
@@ -120,7 +167,7 @@ def _log_prob(log_density: Held, theta: Held, parameters: PyTree, x: Points) -> 
     """`jit` traces the user's function once, however many passes and checks evaluate it."""
     fn, theta = release(log_density), eqx.combine(parameters, release(theta))
     try:
-        value = apply(fn, x, given=(theta,))
+        value = call_on_point(fn, x, given=(theta,))
     except (TypeError, IndexError, KeyError, ValueError) as error:
         if _runs(lambda: fn(x, theta)):
             raise TypeError(f"{_CONTRACT}, but it runs only with them swapped.") from error
@@ -184,8 +231,8 @@ def build_model(log_density: Held, theta: Held) -> Model:
 @checked
 def score(log_density: LogDensity, theta: Any, X: Any) -> PyTree:
     """The gradient of `log_density(theta, x)` in theta at each point: theta-shaped, a row each."""
-    model = build_model(pin_log_density(log_density), parameters(theta))
-    return (_small_scores if model.size <= SMALL else _large_scores)(model, as_batch(X))
+    model = build_model(pin_log_density(log_density), hold_theta(theta))
+    return operation_in(model.size <= SMALL, _scores)(model, as_batch(X))
 
 
 def _scores(model: Model, X: Batch) -> PyTree:
@@ -194,6 +241,3 @@ def _scores(model: Model, X: Batch) -> PyTree:
     finite = [jnp.isfinite(x).all(axis=range(1, x.ndim)) for x in jax.tree.leaves(tree)]
     factor = require_support(X, log_probs, jnp.stack(finite).all(axis=0))
     return jax.tree.map(lambda x: x * factor.reshape(-1, *[1] * (x.ndim - 1)), tree)
-
-
-_small_scores, _large_scores = float64_operation(_scores), operation(_scores)

@@ -1,22 +1,22 @@
 """The weighted scores behind `I = sum(weight * outer(score, score))`, made tile by tile."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
+from kmjax._linalg.whitening import column_norms
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import in_float32, in_working_precision
-from kmjax._runtime.tiling import sum_tiles
+from kmjax._runtime.tiling import sum_tiles, take
 from kmjax._runtime.transforms import fixed
 from kmjax.data.points import Points
 from kmjax.fisher.model import Model
-from kmjax.fisher.scores.factored import factored_scores
-from kmjax.fisher.scores.records import Dense, Scores
+from kmjax.fisher.scores.records import Dense, Record, Scores
+from kmjax.fisher.scores.tracing import factored_scores, rows_per_pass
 from kmjax.fisher.sources.base import Measure
 
 T = TypeVar("T")
@@ -44,6 +44,7 @@ class Tile(NamedTuple):
     points: Points
     scores: Scores
     weights: Array
+    uncentred: Scores
 
     @property
     def weighted(self) -> Array:
@@ -72,63 +73,94 @@ class Rows(NamedTuple):
     Attributes:
         centres: the vector to take from the scores of each group, if any.
         factored: whether to keep the factors of the scores that have them.
+        compact: whether to multiply out those factors that are longer than their product.
         single: whether to compute the scores in float32, inside float64 work.
+        has_roundoff: false to take the scores as exact, where damping outweighs their round-off.
     """
 
     model: Model
     measure: Measure
     centres: Array | None = None
     factored: bool = False
+    compact: bool = True
     single: bool = False
+    has_roundoff: bool = True
 
     @property
     def tile_rows(self) -> int:
         if not self.factored:
             return max(rows_per_tile(self.model.size), _SMALL_TILE // self.model.size)
-        records = jax.eval_shape(lambda: self.tile(jnp.arange(1)).scores).records
-        return rows_per_tile(sum(record.size for record in records if isinstance(record, Dense)))
+        one = jax.eval_shape(lambda: self.tile(jnp.arange(1)))
+        return rows_per_pass(self.model, one.points, one.scores.entries)
 
-    def tile(self, indices: Array, real: Array | bool = True, gain: Array | float = 1.0) -> Tile:
+    def tile(self, indices: Array, real: Array | bool = True, gain: Array | None = None) -> Tile:
         X, weights = self.measure.tile(indices)
         if self.factored:
-            log_probs, scores = factored_scores(self.model, X)
+            log_probs, scores = factored_scores(self.model, X, gain, self.compact)
         elif self.single:
             with in_float32():
                 model, points = in_working_precision((self.model, X))
                 log_probs, S = model.scores(points)
             scores = Scores((Dense(S),))
         else:
-            log_probs, S = self.model.scores(X, gain)
+            log_probs, S = self.model.scores(X, 1.0 if gain is None else gain)
             scores = Scores((Dense(S),))
+        uncentred = scores
         if self.centres is not None:
             centres = self.centres.astype(log_probs.dtype)
             groups = self.measure.groups
             scores = scores.less(centres[0 if groups == 1 else indices // self.measure.group_size])
         weights = jnp.where(real, jnp.where(jnp.isfinite(log_probs), weights, jnp.nan), 0)
-        return Tile(jnp.where(real, indices, self.measure.length), X, scores, weights)
+        return Tile(jnp.where(real, indices, self.measure.length), X, scores, weights, uncentred)
 
     def sum(self, fn: Callable[[Tile], T], like: T) -> T:
         """The sum of `fn` over the tiles, shaped like `like`, differentiable in bounded memory."""
         term = lambda indices, real: fn(self.tile(indices, real))
         return sum_tiles(term, like, self.measure.length, self.tile_rows)
 
-    def probe(self, least: int = 0, drift: bool = False) -> Probe:
-        """A probe of at least so many rows, if there are that many."""
+    def _spread_indices(self, least: int) -> Array:
+        """Those of some rows from all over: at least so many, if there are that many."""
         length, size = self.measure.length, self.model.size
         # Most slots of an adaptive rule have no weight, so a small model is probed more densely.
         number = min(length, max(min(512, rows_per_tile(size)), _SMALL_TILE // size, least))
         indices = jnp.arange(number)
-        if number < length:
-            # The jitter keeps the stride from falling in step with the rows.
-            jitter = 0.5 + scatter(indices) / 12**0.5
-            indices = jnp.minimum(((indices + jitter) * (length / number)).astype(int), length - 1)
+        if number == length:
+            return indices
+        # The jitter keeps the stride from falling in step with the rows.
+        jitter = 0.5 + scatter(indices) / 12**0.5
+        return jnp.minimum(((indices + jitter) * (length / number)).astype(int), length - 1)
 
-        def weighted(rows: Rows, gain: Array | float = 1.0, change: Array | None = None) -> Array:
+    def roundoff(
+        self, view: Callable[[Scores], Sequence[Record]] = lambda scores: scores.records
+    ) -> list[Array]:
+        """The root mean square round-off in each entry of each record of a `view` of the scores."""
+        if not self.has_roundoff:
+            return [jnp.zeros(self.model.size)]
+        if not self.factored:
+            return [column_norms(self.probe().noise)]
+        indices = self._spread_indices(0)
+        weights = jnp.nan_to_num(self.measure.tile(indices)[1]) * self.measure.length / len(indices)
+        seeded = lambda gain: view(self.tile(indices, gain=gain).scores)
+        scores: Any
+        scores, noises = fixed(jax.vmap(seeded)(jnp.array([1, *_GAINS]))), []
+        for record in scores:
+            first, second = (take(record, 0).minus(take(record, i)) for i in (1, 2))
+            squares = first.second_moment(weights) + second.second_moment(weights)
+            noises.append(jnp.sqrt(jnp.nan_to_num(squares, posinf=0)) / 2)
+        return noises
+
+    def probe(self, least: int = 0, drift: bool = False) -> Probe:
+        """A probe of at least so many rows, if there are that many."""
+        length, size, indices = self.measure.length, self.model.size, self._spread_indices(least)
+        if not self.has_roundoff:
+            return Probe(*jnp.zeros((2, 1, size)))
+
+        def weighted(rows: Rows, gain: Array | None = None, change: Array | None = None) -> Array:
             if change is not None:
-                theta, unravel = ravel_pytree(rows.model.parameters)
+                theta, unravel = rows.model.flat()
                 moved = unravel(theta * (1 + change * scatter(jnp.arange(size))))
                 rows = rows._replace(model=rows.model.at(moved))
-            S = fixed(rows.tile(indices, gain=gain)).weighted * (length / number) ** 0.5
+            S = fixed(rows.tile(indices, gain=gain)).weighted * (length / len(indices)) ** 0.5
             return jnp.where(jnp.isfinite(S), S, 0)
 
         plain = self._replace(factored=False, single=False)
@@ -184,6 +216,7 @@ class Rows(NamedTuple):
         the factor of each. Random factors show a fault that cancels over the covariates.
         """
         ones, measure = jnp.ones(len(indices)), self.measure
-        if measure.kind != "exact" or measure.groups == 1:
+        if measure.kind != "exact" or measure.whole_length == measure.group_size:
             return [ones]
-        return [ones, scatter(indices // measure.group_size) * measure.groups**0.5]
+        groups = measure.whole_length // measure.group_size
+        return [ones, scatter((measure.first + indices) // measure.group_size) * groups**0.5]

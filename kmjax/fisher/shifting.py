@@ -9,7 +9,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from kmjax._runtime.checks import Check
 from kmjax._runtime.tiling import sum_tiles
@@ -74,7 +73,7 @@ def shift_checks(problem: Problem, measure: Measure, variances: Array) -> list[C
 
 def _shift(problem: Problem, measure: Measure, variances: Array, length: int) -> _Shift:
     model = problem.model
-    theta, unravel = ravel_pytree(model.parameters)
+    theta, unravel = model.flat()
     # The damping keeps the step short in a parameter whose score is slight.
     sizes = jnp.where(variances > 0, variances + jnp.minimum(problem.damping, variances.mean()), 0)
     direction = scatter(jnp.arange(model.size)) * safe_rsqrt(sizes * model.size)

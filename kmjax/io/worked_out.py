@@ -8,25 +8,34 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from kmjax._linalg.arithmetic import Scaled
 from kmjax._runtime.holding import decode
 from kmjax._runtime.operations import operation
-from kmjax._runtime.precision import Wide, in_working_precision, to_device, with_all_digits
+from kmjax._runtime.precision import (
+    Wide,
+    in_working_precision,
+    is_single,
+    to_device,
+    with_all_digits,
+)
 from kmjax._runtime.tiling import take
 from kmjax.data.batches import Batch, as_batch
 from kmjax.fisher.checks import Findings
 from kmjax.fisher.metrics.base import Metric
 from kmjax.fisher.metrics.dense import Full
 from kmjax.fisher.metrics.diagonal import Diagonal
+from kmjax.fisher.metrics.iterative import Iterated, Reference
 from kmjax.fisher.metrics.known import KnownFull
-from kmjax.fisher.metrics.woodbury import Woodbury
+from kmjax.fisher.metrics.kronecker import Kronecker
+from kmjax.fisher.metrics.woodbury import Woodbury, of_points
 from kmjax.fisher.model import Model
-from kmjax.fisher.pipeline import Information
-from kmjax.fisher.scores.factored import Scorer
+from kmjax.fisher.scores.blocks import Block, Rotation
+from kmjax.fisher.scores.layouts import ROLES, Layout
+from kmjax.fisher.scores.scorer import Scorer, plain_blocks
+from kmjax.fisher.summing import Information
 from kmjax.io.archive import Archive, mismatch, too_new
 from kmjax.io.points import get_points, put_points
 from kmjax.kernel import Kernel, on_float64_plans
@@ -71,15 +80,60 @@ def _get(archive: Archive, name: str, forms: dict[str, Form]) -> tuple[Form, Qua
     return forms[kind], quantities
 
 
-def _woodbury(q: Quantities, model: Model) -> Metric:
-    centre = q.get("centre")
-    reference = _reference_scores(model, q["points"], centre)
-    return Woodbury(reference, q["root_weights"], q["cholesky"], q["damping"], centre)
+def _of_woodbury(metric: Woodbury) -> Quantities:
+    reference, roots, lower, damping = metric.factor.value
+    figures = {"root_weights": roots, "cholesky": lower, "damping": damping}
+    return {"points": reference.points, "centre": metric.centre, **figures}
 
 
 @operation
-def _reference_scores(model: Model, points: Batch, centre: Array | None) -> Any:
-    return Scorer(model, jnp.ones(()), centre).embed(points)[1]
+def _woodbury(q: Quantities, model: Model, lower: Array | None) -> Metric:
+    """A float64 factor is right only for the very scores that it came from, so it is made again."""
+    scorer = Scorer(model, plain_blocks(model), q.get("centre"))
+    return of_points(scorer, q["points"], q["root_weights"], q["damping"], lower)
+
+
+def _load_woodbury(q: Quantities, model: Model) -> Metric:
+    lower = q.pop("cholesky")
+    return _woodbury(q, model, lower if lower.dtype == np.float32 and is_single() else None)
+
+
+def _of_kronecker(metric: Kronecker) -> Quantities:
+    quantities: Quantities = {}
+    for i, block in enumerate(metric.blocks):
+        quantities[f"{i}_eigenvalues"] = block.values
+        if (rotation := block.rotation) is not None:
+            axes = [(ROLES.index(role), length) for role, length in rotation.layout.axes]
+            quantities |= {f"{i}_left": rotation.left, f"{i}_right": rotation.right}
+            quantities[f"{i}_axes"] = np.array(axes, int).reshape(-1, 2)
+    return quantities
+
+
+def _kronecker(q: Quantities, model: Model) -> Kronecker:
+    def block(i: int) -> Block:
+        if f"{i}_axes" not in q:
+            return Block(q[f"{i}_eigenvalues"])
+        layout = Layout(tuple((ROLES[role], n) for role, n in np.asarray(q[f"{i}_axes"]).tolist()))
+        return Block(
+            q[f"{i}_eigenvalues"], Rotation(q.get(f"{i}_left"), q.get(f"{i}_right"), layout)
+        )
+
+    return Kronecker(tuple(map(block, range(len(jax.tree.leaves(model.parameters))))))
+
+
+def _of_iterated(metric: Iterated) -> Quantities:
+    quantities = _of_kronecker(metric.preconditioner)
+    if (reference := metric.reference) is not None:
+        quantities |= {
+            "points": (reference.points, reference.covariates),
+            "weights": reference.weights,
+        }
+    return quantities | {"damping": metric.damping, "centre": metric.centre}
+
+
+def _iterated(q: Quantities, model: Model) -> Metric:
+    reference = Reference(q["points"][0], q["weights"], q["points"][1]) if "points" in q else None
+    return Iterated(_kronecker(q, model), reference, q["damping"], q.get("centre"))
 
 
 # A new metric needs one entry here, and a row in docs/saving.md.
@@ -104,17 +158,9 @@ METRICS = {
             q["matrix"], q["inverse_root"], None, q["null_space"], q["resolution"]
         ),
     ),
-    "woodbury": Form(
-        Woodbury,
-        lambda m: {
-            "points": m.reference.points,
-            "root_weights": m.roots,
-            "cholesky": m.lower,
-            "damping": m.damping,
-            "centre": m.centre,
-        },
-        _woodbury,
-    ),
+    "woodbury": Form(Woodbury, _of_woodbury, _load_woodbury),
+    "kronecker": Form(Kronecker, _of_kronecker, _kronecker),
+    "iterated": Form(Iterated, _of_iterated, _iterated),
 }
 _FINDINGS = "rank", "log_mass", "mean_score", "error"
 

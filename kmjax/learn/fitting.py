@@ -1,7 +1,6 @@
 """Minimising a loss over any pytree of parameters."""
 
 import operator
-import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import optax
 from jax import Array
 from tqdm import tqdm
 
+from kmjax._runtime.progress import progress_bar
 from kmjax._runtime.tiling import count
 from kmjax.data.batches import as_batch
 from kmjax.kernel import Kernel
@@ -120,7 +120,6 @@ def _best_run(
     label: str,
 ) -> Fit:
     steps = _at_least(0, "steps", 1000 if steps is None else steps)
-    watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
     runs = []
     for number, (arrays, x) in enumerate(origins):
         problem.start_from(arrays)
@@ -130,7 +129,7 @@ def _best_run(
                 continue
             _refuse(problem, point)
         title = f"{label} {number + 1}/{len(origins)}" if len(origins) > 1 else label
-        bar = tqdm(range(steps), title, delay=1, disable=not (progress and watched))
+        bar = progress_bar(range(steps), title, progress)
         # Trial steps may overflow, and descent tests for that itself.
         with bar, np.errstate(all="ignore"):
             runs.append(_follow(descend(point), problem, point, bar))

@@ -4,6 +4,7 @@ from kmjax.ops.approximations import nystrom, random_features
 from kmjax.ops.dense import diag, distance, features, gram
 from kmjax.ops.derivatives import gradient_gram
 from kmjax.ops.logs import log_gram
+from kmjax.ops.neighbours import nearest
 from kmjax.ops.products import matvec
 from kmjax.ops.projection import project
 from kmjax.ops.solving import Iterative, solve
@@ -19,6 +20,7 @@ __all__ = [
     "log_gram",
     "matvec",
     "median_distance",
+    "nearest",
     "nystrom",
     "project",
     "random_features",

@@ -6,27 +6,53 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from kmjax._runtime.devices import map_devices, spread_over
+from kmjax._runtime.checks import checked
+from kmjax._runtime.devices import gathered, spread_over
 from kmjax._runtime.limits import require_memory
-from kmjax._runtime.tiling import count
+from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import safe_sqrt
 from kmjax.data.batches import Batch, as_batch, as_batches
-from kmjax.kernel import Kernel, as_kernel, on_float64_plans, on_plans
+from kmjax.data.streams import Stream, gather
+from kmjax.fisher.streamed_kernel import diagonal_on_host, solves_on_host
+from kmjax.kernel import Kernel, as_kernel, on_float64_plans, on_plans, set_up
+from kmjax.ops.passes import gram_by_parts, parts_of
 from kmjax.plans.base import Plan, embed_pair, require_features
 
 
+@checked
 def gram(k: Kernel, X: Any, Y: Any = None, *, mesh: Mesh | None = None) -> Array:
     """The (n, m) matrix of `k(x, y)` over the points of `X` and of `Y`, which defaults to `X`.
 
-    With a `mesh`, its devices share the rows.
+    `X` may be a `Stream`. With a `mesh`, its devices share the rows.
     """
+    k = as_kernel(k)
     with spread_over(mesh):
-        return _gram(as_kernel(k), *dense_batches(X, Y), mesh=mesh)
+        if isinstance(X, Stream) and Y is not None and Y is not X:
+            Y = as_batch(Y)
+            return gram_by_parts(set_up(k), X, Y, mesh)
+        X, Y = dense_batches(*((gather(X), None) if isinstance(X, Stream) else (X, Y)))
+        if solves_on_host(k := set_up(k)):
+            return gram_by_parts(k, X, X if Y is None else Y, mesh)
+        return _gram(k, X, Y, mesh=mesh)
 
 
-def diag(k: Kernel, X: Any) -> Array:
-    """The vector of `k(x, x)`, without forming the Gram matrix."""
-    return _diag(as_kernel(k), as_batch(X))
+@checked
+def diag(k: Kernel, X: Any, *, mesh: Mesh | None = None) -> Array:
+    """The vector of `k(x, x)`, without forming the Gram matrix.
+
+    `X` may be a `Stream`. With a `mesh`, its devices share the points.
+    """
+    k, X, pieces = as_kernel(k), X if isinstance(X, Stream) else as_batch(X), []
+    with spread_over(mesh):
+        k = set_up(k)
+        for part in parts_of(X, "points"):
+            with part.named_in_errors():
+                if solves_on_host(k):
+                    piece = diagonal_on_host(k, take(part.batch, slice(part.length)))
+                else:
+                    piece = gathered(_diag(k, part.batch, mesh=mesh), mesh)
+            pieces.append(piece[: part.length])
+    return jnp.concatenate(pieces)
 
 
 def features(k: Kernel, X: Any) -> Array:
@@ -52,8 +78,7 @@ def dense_batches(X: Any, Y: Any, copies: int = 1) -> tuple[Batch, Batch | None]
 
 @on_plans
 def _gram(plan: Plan, X: Batch, Y: Batch | None) -> Array:
-    A, B = embed_pair(plan, X, Y)
-    return map_devices(lambda A, shared: shared[0].block(A, shared[1]), A, (plan, B))
+    return plan.gram(X, Y)
 
 
 @on_plans

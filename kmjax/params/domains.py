@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
@@ -148,21 +148,21 @@ def is_numbers(x: Any) -> bool:
     return isinstance(x, numbers.Real)
 
 
-def numeric(tree: PyTree) -> PyTree:
+def numeric(tree: PyTree, convert: Callable[[Any], Array] = rounded) -> PyTree:
     """`tree` with its numbers, arrays and lists of numbers as float arrays. Modules are kept."""
 
     def leaf(x: Any) -> Any:
         if isinstance(x, eqx.Module | bool):
             return x
         is_array = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.number)
-        return rounded(x) if is_array or is_numbers(x) else x
+        return convert(x) if is_array or is_numbers(x) else x
 
     return jax.tree.map(leaf, tree, is_leaf=lambda x: isinstance(x, eqx.Module) or is_numbers(x))
 
 
-def parameters(tree: PyTree) -> Held:
+def parameters(tree: PyTree, convert: Callable[[Any], Array] = rounded) -> Held:
     """A user's pytree of parameters, held: integers and lists of numbers become float arrays."""
-    return hold(numeric(tree))
+    return hold(numeric(tree, convert), convert)
 
 
 def number(x: Any) -> Any:
@@ -180,7 +180,8 @@ def _by_position(x: Any) -> Any:
 
 def hyperparameter(domain: Domain, **options: Any) -> Any:
     """A dataclass field for a number or array in `domain`, which takes marks too."""
-    return eqx.field(converter=_by_position, metadata={"domain": domain}, **options)
+    options.setdefault("converter", _by_position)
+    return eqx.field(metadata={"domain": domain}, **options)
 
 
 def reference(**options: Any) -> Any:

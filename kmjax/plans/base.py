@@ -12,6 +12,7 @@ from jax import Array
 
 from kmjax._linalg.arithmetic import Scaled, Separation
 from kmjax._linalg.distances import row_distances
+from kmjax._runtime.devices import map_devices
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.tiling import map_tiles, take
 from kmjax.data.batches import Batch
@@ -95,8 +96,8 @@ class Plan(eqx.Module):
     Every other method has a default that follows from those. An override must give the same
     result as the default, only faster or more accurately.
 
-    `embed` runs once per batch, at the top level of an operation, and may `require`. The other
-    methods also run inside loops over tiles, and may not.
+    `embed` runs once per batch, at the top level of an operation, and may `require`. Unless they
+    say so, the other methods may not, as they also run inside loops over tiles.
     """
 
     @property
@@ -137,6 +138,21 @@ class Plan(eqx.Module):
         """`linear(features(A))` for a linear map of each row, without holding all the features."""
         width = jax.eval_shape(self.features, take(A, slice(1))).shape[1]
         return map_tiles(lambda A: linear(self.features(A)), A, rows_per_tile(width))
+
+    def queries(self, Y: Batch, points: float) -> Any:
+        """What `against` needs of some points that will meet so many others. It may `require`."""
+        return self.embed(Y)
+
+    def against(self, X: Batch, queries: Any) -> Array:
+        """The block of a batch with some `queries`, with its rows on the mesh. It may `require`."""
+        return self._shared_block(self.embed(X), queries)
+
+    def gram(self, X: Batch, Y: Batch | None) -> Array:
+        """The block of two batches, with its rows on the mesh. It may `require`."""
+        return self._shared_block(*embed_pair(self, X, Y))
+
+    def _shared_block(self, A: Embedding, B: Embedding) -> Array:
+        return map_devices(lambda A, shared: shared[0].block(A, shared[1]), A, (self, B))
 
     def terms(self, A: Embedding, B: Embedding) -> list[Term] | None:
         """`block` as a sum of simpler blocks, if a product with it is cheaper that way."""

@@ -11,16 +11,16 @@ from jax.flatten_util import ravel_pytree
 
 from kmjax._linalg.whitening import reciprocal
 from kmjax._runtime.checks import checked
-from kmjax._runtime.holding import PyTree, release
+from kmjax._runtime.holding import PyTree
 from kmjax._runtime.limits import require_memory
-from kmjax._runtime.operations import float64_operation, operation
-from kmjax._runtime.precision import in_working_precision
+from kmjax._runtime.operations import float64_operation, operation_in
+from kmjax._runtime.precision import floats, in_working_precision
 from kmjax._runtime.tiling import count
 from kmjax._runtime.transforms import fixed, is_traced, nan_unless
 from kmjax.data.batches import Batch, as_batch
 from kmjax.fisher.kernel import ReadyFisher, fisher_in, problem_of, ready
 from kmjax.fisher.metrics.dense import Full
-from kmjax.fisher.plans import Whitened
+from kmjax.fisher.plans.whitened import Whitened
 from kmjax.fisher.sources.conditional import Conditional
 from kmjax.kernel import Kernel, plan_of
 
@@ -43,8 +43,8 @@ def on_sample(k: Kernel, X: Any, who: str, exact: bool = True) -> tuple[ReadyFis
         )
     if isinstance(source := problem.source, Conditional):
         covariates = source.accept_covariates(X)
-        if not _are_same(covariates, release(source.covariates)):
-            source = Conditional(covariates, source.response)
+        if source.streamed is not None or not _are_same(covariates, source.batch):
+            source = source.on(covariates)
             return ReadyFisher.of(dataclasses.replace(problem, source=source)), X
     return ready(fisher), X
 
@@ -113,7 +113,7 @@ def influence(k: Kernel, X: Any) -> PyTree:
     problem = problem_of(fisher_in(k, "influence"))
     shape = count(X := as_batch(X)), problem.model.size
     require_memory(shape, "The influence", "Score fewer parameters, or use km.gram.", copies=4)
-    compiled = _large_influence if problem.is_large else _small_influence
+    compiled = operation_in(not problem.is_large, _influence)
     return compiled(*on_sample(k, X, "influence", exact=False))
 
 
@@ -122,8 +122,5 @@ def _influence(k: ReadyFisher, X: Batch) -> PyTree:
     return jax.vmap(lambda row: _like_theta(k, row))(plan.solved(plan.embed(X)) / count(X))
 
 
-_small_influence, _large_influence = float64_operation(_influence), operation(_influence)
-
-
 def _like_theta(k: ReadyFisher, vector: Array) -> PyTree:
-    return ravel_pytree(in_working_precision(k.problem.value.model).parameters)[1](vector)
+    return ravel_pytree(jax.tree.map(floats, k.problem.value.model.parameters))[1](vector)

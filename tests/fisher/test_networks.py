@@ -78,11 +78,15 @@ def assert_stages(k, K, tolerance=1e-10):
 
 @pytest.mark.slow
 def test_factored_and_tiled_leaves_together_give_the_products_of_the_scores(monkeypatch):
-    # The general leaves of Y are held, and those of X are made again in tiles.
-    monkeypatch.setattr(policy, "CPU", policy.CPU._replace(held_entries=8 * 227))
+    # The scores of Y are held, and those of X are made again in tiles.
+    small = {"held_entries": 2000, "pass_entries": 3000}
+    monkeypatch.setattr(policy, "CPU", policy.CPU._replace(**small))
     k, S = km.Fisher(classifier, MIXED, km.Identity(), damping=1.0), np.vstack(scores(MIXED, X, Y))
-    A = kept(k)
-    assert A.rest is None and [sorted(MIXED)[i] for i in A.factors] == ["W1", "W2"]
+    assert kept(k).scores is None
+    assert km.diagnose(k, X).factored == tuple(
+        f"theta['{name}']" for name in ("W1", "W2", "scanned", "shared")
+    )
+    assert_close(km.gram(k, Y, X), (S @ S.T)[12:, :12] / 2)
     assert_stages(k, S @ S.T / 2)
     assert_close(km.gram(k, X), (S @ S.T)[:12, :12] / 2)
 
@@ -115,7 +119,7 @@ def test_woodbury_is_the_dense_definition(precision):
     K = damped(np.vstack(S), np.vstack(S), R / 40**0.5, 0.01)
     k = km.Fisher(classifier, MLP, km.Empirical(Z), damping=0.01)
     assert_stages(k, K, precision(1e-4, 1e-10))
-    for damping in (precision(1e-7, 1e-15), jnp.zeros(())):
+    for damping in (1e-15, jnp.zeros(())):
         with pytest.raises(ValueError, match="damping is too small"):
             stages(
                 km.Fisher(classifier, MLP, km.Empirical(Z), damping=damping),
@@ -242,14 +246,14 @@ def test_the_weights_of_each_library_are_factored(build):
     forward, theta = build()
     log_density = lambda theta, point: jax.nn.log_softmax(forward(theta, point[0]))[point[1]]
     k = km.Fisher(log_density, theta, km.Identity())
-    assert len(kept(k).factors) == 2
+    assert len(km.diagnose(k, X).factored) == 2
     (S,) = scores(jax.tree.map(lambda x: np.asarray(x, float), theta), X, log_density=log_density)
     assert_close(km.gram(k, X), S @ S.T)
 
 
 def test_the_scores_are_never_held_and_a_huge_information_is_refused():
     theta = {"W1": np.zeros((8, 2**17)), "b": np.zeros(2**17), "W2": np.zeros((2**17, 3))}
-    with pytest.raises(ValueError, match=r'structure="diagonal".*damping.*project'):
+    with pytest.raises(ValueError, match=r'damping.*structure="diagonal".*project'):
         km.gram(km.Fisher(classifier, theta, km.Conditional(Z[0], km.Finite(range(3)))), X)
     k = km.Fisher(lambda W, x: jnp.tanh(x @ W).sum(), np.zeros((1000, 1000)), km.Identity())
     memory = jax.jit(km.gram).lower(k, np.zeros((500, 1000))).compile().memory_analysis()

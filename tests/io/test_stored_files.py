@@ -4,6 +4,7 @@ Never write these files again. For a new kind of part, add a case and run this m
 """
 
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,17 @@ KERNELS = {
         lambda a: km.Fisher(lifted, np.full(1100, a / 100), km.Empirical(X), damping=a),
         whitened(SCORES.T @ SCORES / 12 + 0.5 * np.eye(1100), NEW @ LIFT.T - 0.005),
     ),
+    # The score of a matrix of one row is an outer product, for which the structure is exact.
+    "kronecker": (
+        lambda a: km.Fisher(
+            lambda W, x: normal(jnp.ones(1) @ W, x),
+            np.full((1, 2), a),
+            km.Empirical(X),
+            structure="kronecker",
+            damping=km.Relative(a),
+        ),
+        whitened(EMPIRICAL + 0.25 * np.trace(EMPIRICAL) * np.eye(2)),
+    ),
     "nystrom": (
         lambda a: km.nystrom(km.RBF(a), 2 * a * X[:3], 3),
         whitened(rbf_kernel(X[:3], gamma=2), rbf_kernel(NEW, X[:3], gamma=2)),
@@ -61,6 +73,7 @@ KERNELS = {
         np.outer(NEW.sum(axis=1), NEW.sum(axis=1)) / np.cosh(0.5) ** 2,
     ),
 }
+KERNELS["iterated"] = KERNELS["woodbury"]
 # Each case is the kernel, scikit-learn's, and the method.
 POSTERIORS = {
     "cholesky": (km.RBF, kernels.RBF(0.5), "direct"),
@@ -117,7 +130,8 @@ if __name__ == "__main__":
         km.save(path, catalogue())
     for name, (build, _) in KERNELS.items():
         if not (path := FOLDER / f"{name}.npz").exists():
-            km.save(path, build(0.5) if name == "plain" else km.freeze(build(0.5)))
+            with mock.patch("kmjax.fisher.routes.fits_in_memory", return_value=name != "iterated"):
+                km.save(path, build(0.5) if name == "plain" else km.freeze(build(0.5)))
     for name, (build, _, method) in POSTERIORS.items():
         if not (path := FOLDER / f"posterior_{name}.npz").exists():
             km.save(path, km.regress(build(0.5), frame(X), y, 0.1, method=method))

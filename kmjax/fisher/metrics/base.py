@@ -6,11 +6,19 @@ import equinox as eqx
 from jax import Array
 
 from kmjax._runtime.checks import Check
+from kmjax._runtime.precision import callers_type
 from kmjax.fisher.model import Model
 from kmjax.fisher.rows import Rows, Tile
 
 # A score with at least this share of round-off holds no information: it is redundant.
 REDUNDANT = 0.05
+# Inverting a large information may lose this share of k(x, x), in float32 and in float64.
+MOST_LOST_IN_FLOAT32, _MOST_LOST = 1e-3, 1e-6
+
+
+def most_lost() -> float:
+    """The most that k(s, t) may err, as a share of `sqrt(k(s, s) k(t, t))`."""
+    return MOST_LOST_IN_FLOAT32 if callers_type().itemsize == 4 else _MOST_LOST
 
 
 class Metric(eqx.Module):
@@ -23,6 +31,10 @@ class Metric(eqx.Module):
     def matrix(self, model: Model) -> Array:
         """The (P, P) matrix itself."""
         raise NotImplementedError
+
+    def settled(self) -> "Metric":
+        """The metric to keep, once it is concrete and so needs no derivatives."""
+        return self
 
 
 class Summary(NamedTuple):
@@ -64,12 +76,21 @@ class Builder(eqx.Module):
     def tile_rows(self, rows: Rows) -> int:
         return rows.tile_rows
 
-    def init(self, rows: Rows, damping: Array) -> Any:
+    @property
+    def earlier(self) -> "Builder | None":
+        """The builder of an earlier pass over the points, if this one needs its last state."""
+        return None
+
+    def init(self, rows: Rows, earlier: Any) -> Any:
         """The state before the first tile."""
         raise NotImplementedError
 
     def update(self, state: Any, tile: Tile, rows: Rows) -> Any:
         """The state after one more tile."""
+        raise NotImplementedError
+
+    def trace(self, state: Any) -> Array:
+        """The trace of the undamped information, from the last state."""
         raise NotImplementedError
 
     def finish(

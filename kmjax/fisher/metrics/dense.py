@@ -5,6 +5,7 @@ redundant, and is dropped. One that stands well clear of its round-off is kept. 
 resolved, which is an error.
 """
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -53,6 +54,9 @@ class Full(Metric):
     def matrix(self, model: Model) -> Array:
         return self.information
 
+    def settled(self) -> Metric:
+        return dataclasses.replace(self, spectrum=None)
+
 
 def _is_resolved(spectrum: Spectrum, noise: Array, kept: Array, probe: Probe) -> Check:
     """The check that each direction that is `kept` is resolved, and that the rest are redundant.
@@ -95,6 +99,8 @@ def _finish(
 
 
 class _FullBuilder(Builder):
+    damped: bool = eqx.field(static=True)
+
     def moving(self, metric: Full, rows: Rows, damping: Array) -> Metric:
         assert metric.spectrum is not None
         rows = rows._replace(single=False)
@@ -106,7 +112,9 @@ class _FullBuilder(Builder):
 
             return rows.sum(term, left) + damping * left.T
 
-        diagonal = rows.sum(lambda tile: tile.scores.moment(tile.weights, 2), metric.whitener[0])
+        diagonal = rows.sum(
+            lambda tile: tile.scores.second_moment(tile.weights), metric.whitener[0]
+        )
         information = metric.information + tangent_only(times_information(jnp.eye(len(diagonal))))
         return Full(
             information, metric.spectrum.moving_whitener(times_information, diagonal + damping)
@@ -119,8 +127,8 @@ class ByQR(_FullBuilder):
     def tile_rows(self, rows: Rows) -> int:
         return max(rows.tile_rows, rows.model.size)
 
-    def init(self, rows: Rows, damping: Array) -> Array:
-        return jnp.sqrt(damping) * jnp.eye(rows.model.size)
+    def init(self, rows: Rows, earlier: None) -> Array:
+        return jnp.zeros((rows.model.size,) * 2)
 
     def update(self, state: Array, tile: Tile, rows: Rows) -> Array:
         """The rows are reduced in short blocks first.
@@ -134,9 +142,15 @@ class ByQR(_FullBuilder):
             S = jnp.linalg.qr(S, mode="r").reshape(-1, size)
         return jnp.linalg.qr(jnp.concatenate([state, S]), mode="r")
 
+    def trace(self, state: Array) -> Array:
+        return jnp.sum(state**2)
+
     def finish(
         self, state: Array, rows: Rows, damping: Array, means: Array
     ) -> tuple[Metric, Summary]:
+        if self.damped:
+            ridge = jnp.sqrt(damping) * jnp.eye(len(state))
+            state = jnp.linalg.qr(jnp.concatenate([state, ridge]), mode="r")
         probe, scales = rows.probe(drift=True), column_norms(state)
         scales = jnp.where(column_norms(probe.noise) < REDUNDANT * scales, scales, 0)
         return _finish(Spectrum.of_root(state, scales), probe, damping, means, jnp.array(False))
@@ -158,23 +172,22 @@ class ByProducts(_FullBuilder):
     """
 
     single: bool = eqx.field(static=True)
-    damped: bool = eqx.field(static=True)
 
     @property
     def fallback(self) -> Builder:
-        return ByQR()
+        return ByQR(self.damped)
 
     def rows(self, rows: Rows) -> Rows:
         return rows._replace(single=self.single and on_island.value)
 
-    def init(self, rows: Rows, damping: Array) -> _Sums:
+    def init(self, rows: Rows, earlier: None) -> _Sums:
         size = rows.model.size
         S, noise, _ = rows.probe(least=0 if self.damped else 2 * size)
         suspects = jnp.zeros((size, 1)) if self.damped else _weakest_directions(S)
         is_absent = suspects.any(axis=0) & (
             column_norms(S @ suspects) < _FACTORING_ERROR * epsilon()
         )
-        return _Sums(damping * jnp.eye(size), suspects, is_absent, jnp.zeros(len(is_absent)), noise)
+        return _Sums(jnp.zeros((size, size)), suspects, is_absent, jnp.zeros(len(is_absent)), noise)
 
     def update(self, state: _Sums, tile: Tile, rows: Rows) -> _Sums:
         S, upper = tile.weighted, state.upper
@@ -184,10 +197,14 @@ class ByProducts(_FullBuilder):
         leaks = jnp.sum((S @ state.suspects.astype(S.dtype)) ** 2, axis=0)
         return state._replace(upper=upper, leaks=state.leaks + leaks)
 
+    def trace(self, state: _Sums) -> Array:
+        return jnp.trace(state.upper)
+
     def finish(
         self, state: _Sums, rows: Rows, damping: Array, means: Array
     ) -> tuple[Metric, Summary]:
-        spectrum = Spectrum.of_matrix(jnp.triu(state.upper) + jnp.triu(state.upper, 1).T)
+        ridge = damping * jnp.eye(rows.model.size)
+        spectrum = Spectrum.of_matrix(jnp.triu(state.upper) + jnp.triu(state.upper, 1).T + ridge)
         if rows.single:
             least, rounding = _STRONG_IN_FLOAT32, float(np.finfo(np.float32).eps)
         else:

@@ -1,14 +1,19 @@
 """The diagonal of the information."""
 
+from collections.abc import Sequence
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from kmjax._linalg.whitening import column_norms
 from kmjax._runtime.transforms import safe_rsqrt, tangent_only
 from kmjax.fisher.metrics.base import REDUNDANT, Builder, Metric, Summary
 from kmjax.fisher.model import Model
 from kmjax.fisher.rows import Rows, Tile
+from kmjax.fisher.scores.blocks import Block
+from kmjax.fisher.scores.records import Dense, total
 
 
 class Diagonal(Metric):
@@ -16,15 +21,38 @@ class Diagonal(Metric):
 
     values: Array
 
-    @property
-    def scale(self) -> Array:
-        return safe_rsqrt(self.values)
-
     def whiten(self, S: Array) -> Array:
-        return S * self.scale
+        return S * safe_rsqrt(self.values)
 
     def matrix(self, model: Model) -> Array:
         return self.values * jnp.eye(model.size)
+
+    def by_leaf(self, model: Model) -> tuple[Block, ...]:
+        ends = np.cumsum([leaf.size for leaf in jax.tree.leaves(model.parameters)])
+        parts = jnp.split(self.values, ends[:-1]) if self.values.ndim else [self.values] * len(ends)
+        return tuple(map(Block, parts))
+
+
+def has_signal(variances: Array, roundoff: Array) -> Array:
+    """Whether scores with these `variances` are more than their `roundoff`."""
+    return roundoff < REDUNDANT * jnp.sqrt(variances)
+
+
+def diagonal_summary(
+    blocks: Sequence[Block], variances: Sequence[Array], means: Sequence[Dense]
+) -> Summary:
+    """The summary of a metric whose `blocks` have these undamped `variances` on their diagonals."""
+    parts = list(zip(blocks, variances, means, strict=True))
+    return Summary(
+        variances=jnp.concatenate(variances),
+        mean_squares=total(block.rotated(x).squares(block.scale) for block, _, x in parts),
+        rank=total(jnp.sum(block.values > 0) for block in blocks),
+        degrees=total(jnp.sum(x * block.scale**2) for block, x, _ in parts),
+        roundoff=jnp.zeros(()),
+        is_white=jnp.array(False),
+        checks=(),
+        doubtful=jnp.array(False),
+    )
 
 
 class SumOfSquares(Builder):
@@ -35,30 +63,23 @@ class SumOfSquares(Builder):
     def rows(self, rows: Rows) -> Rows:
         return rows._replace(factored=self.factored)
 
-    def init(self, rows: Rows, damping: Array) -> Array:
+    def init(self, rows: Rows, earlier: None) -> Array:
         return jnp.zeros(rows.model.size)
 
     def update(self, state: Array, tile: Tile, rows: Rows) -> Array:
-        return state + tile.scores.moment(tile.weights, 2)
+        return state + tile.scores.second_moment(tile.weights)
+
+    def trace(self, state: Array) -> Array:
+        return state.sum()
 
     def finish(
         self, state: Array, rows: Rows, damping: Array, means: Array
     ) -> tuple[Metric, Summary]:
-        noise = column_norms(rows.probe().noise)
-        has_signal = lambda values: noise < REDUNDANT * jnp.sqrt(values)
-        metric = Diagonal(jnp.where(has_signal(state + damping), state + damping, 0))
-        variances = jnp.where(has_signal(state), state, 0)
-        return metric, Summary(
-            variances=variances,
-            mean_squares=jnp.sum(metric.whiten(means) ** 2, axis=1),
-            rank=jnp.sum(metric.values > 0),
-            degrees=jnp.sum(variances * metric.scale**2),
-            roundoff=jnp.max(noise * metric.scale),
-            is_white=jnp.array(False),
-            checks=(),
-            doubtful=jnp.array(False),
-        )
+        noise = jnp.concatenate(rows.roundoff())
+        block = Block(jnp.where(has_signal(state + damping, noise), state + damping, 0))
+        summary = diagonal_summary([block], [state * has_signal(state, noise)], [Dense(means)])
+        return Diagonal(block.values), summary._replace(roundoff=jnp.max(noise * block.scale))
 
     def moving(self, metric: Diagonal, rows: Rows, damping: Array) -> Metric:
-        values = rows.sum(lambda tile: tile.scores.moment(tile.weights, 2), metric.values) + damping
+        values = rows.sum(lambda x: x.scores.second_moment(x.weights), metric.values) + damping
         return Diagonal(metric.values + jnp.where(metric.values > 0, tangent_only(values), 0))

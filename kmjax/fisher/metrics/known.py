@@ -51,12 +51,17 @@ class KnownFull(Full):
 
 
 def known_metric(
-    value: Array, size: int, diagonal: bool, damping: Array, has_all_digits: bool
+    value: Array, size: int, structure: str, damping: Array, has_all_digits: bool
 ) -> tuple[Metric, Array, tuple[Check, ...]]:
     """The metric of a matrix, a diagonal or one number; its rank; and the checks on it."""
     if value.ndim == 2:
         require_semidefinite(value, "The Known information")
-        if not diagonal:
+        if structure == "kronecker":
+            raise ValueError(
+                "Kronecker factors are summed over points, which a Known matrix lacks. Use another "
+                "structure, or km.Empirical, km.Sampled or a support."
+            )
+        if structure == "full":
             return _full(value, damping, has_all_digits)
         value = jnp.diag(value)
     if value.ndim:

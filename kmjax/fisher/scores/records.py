@@ -3,16 +3,27 @@
 All records have the same methods. A vector over the parameters is in `ravel_pytree` order.
 """
 
+import functools
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax._linalg.distances import row_distances
-from kmjax._runtime.transforms import safe_rsqrt
+from kmjax._runtime.precision import float_type, floats
+from kmjax._runtime.tiling import count
+from kmjax.fisher.scores.layouts import Layout, Strip, fold_strips
+
+# Writing and reading a number that has been multiplied out takes as long as so many multiply-adds.
+TRAFFIC = 24
+
+
+def total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(jnp.add, terms)
 
 
 class Dense(eqx.Module):
@@ -27,81 +38,232 @@ class Dense(eqx.Module):
     def matrix(self) -> Array:
         return self.values
 
-    def products(self, other: "Dense") -> Array:
-        """The matrix of inner products."""
-        return jnp.inner(self.values, other.values)
+    def bound(self) -> Array:
+        """A number for each point that is finite if its scores are."""
+        return jnp.sum(self.values**2, axis=1)
 
-    def squared_distances(self, other: "Dense") -> Array:
-        return row_distances(self.values, other.values)
+    def squares(self, scale: Array) -> Array:
+        """The sum of each point's squared entries, times one scale or one for each entry."""
+        return jnp.sum((floats(self.values) * scale) ** 2, axis=1)
 
-    def squares(self, weights: Array) -> Array:
-        """The weighted sum of each point's squared entries, for one weight or one per entry."""
-        return jnp.sum(self.values**2 * weights.astype(self.values.dtype), axis=1)
+    def sums(self, weights: Array) -> Array:
+        """The (m, size) sums of the points' scores, for (m, n) weights."""
+        return weights @ self.values
 
-    def moment(self, weights: Array, power: int) -> Array:
-        """The sum over the points of a power of each entry, with one weight for each point."""
-        return weights.astype(self.values.dtype) @ self.values**power
+    def second_moment(self, weights: Array) -> Array:
+        """The sum over the points of each squared entry, with one weight for each point."""
+        return weights.astype(self.values.dtype) @ self.values**2
+
+    def scaled(self, factor: Array) -> "Dense":
+        return Dense(self.values * factor)
+
+    def minus(self, other: "Dense") -> "Dense":
+        return Dense(self.values - other.values)
 
 
-class Outer(eqx.Module):
-    """The entries of `outer(left, right)`, reordered by each (shape, axes) of `transposes`."""
+class OneHot(eqx.Module):
+    """Vectors of length `size` that are 1 at `indices`, as the inputs of an embedding are."""
 
-    left: Array
-    right: Array
-    transposes: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = eqx.field(static=True)
+    indices: Array
+    size: int = eqx.field(static=True)
+
+
+# One factor of each outer product: (n, stack, positions, width), or as many one-hot vectors.
+Side = Array | OneHot
+
+
+def width(side: Side) -> int:
+    return side.size if isinstance(side, OneHot) else side.shape[-1]
+
+
+def written_out(side: Side) -> Array:
+    """The vectors of a side, in the working precision."""
+    if isinstance(side, OneHot):
+        return jax.nn.one_hot(side.indices, side.size, dtype=float_type())
+    return side.astype(float_type())
+
+
+def squared_norms(side: Side) -> Array:
+    if isinstance(side, OneHot):
+        return jnp.ones(side.indices.shape)
+    return jnp.sum(written_out(side) ** 2, axis=-1)
+
+
+def times_matrices(side: Side, matrices: Array) -> Array:
+    """The vectors of a side, each times its own matrix of a stack."""
+    if isinstance(side, OneHot):
+        return jax.vmap(lambda rows, i: rows[i], (0, 1), 1)(matrices, side.indices)
+    if len(matrices) == 1:
+        return side @ matrices[0]
+    return jnp.einsum("nstp,spq->nstq", side, matrices)
+
+
+def side_products(a: Side, b: Side) -> Array:
+    """The (stack, n, positions, m, positions) inner products of the vectors of two sides."""
+    if isinstance(b, OneHot):
+        places = jnp.moveaxis(b.indices, 1, 0)
+        if isinstance(a, OneHot):
+            own = jnp.moveaxis(a.indices, 1, 0)
+            return (own[..., None, None] == places[:, None, None]).astype(float_type())
+        return jax.vmap(lambda a, i: a[..., i], (1, 0))(a, places).astype(float_type())
+    if isinstance(a, OneHot):
+        return side_products(b, a).transpose(0, 3, 4, 1, 2)
+    if a.shape[1] == 1:
+        return jnp.tensordot(written_out(a)[:, 0], written_out(b)[:, 0], (2, 2))[None]
+    return jnp.einsum("nstp,msup->sntmu", written_out(a), written_out(b))
+
+
+class Term(NamedTuple):
+    """The sum over the positions of `outer(left, right)`, for each matrix of a stack."""
+
+    left: Side
+    right: Side
+
+    @property
+    def positions(self) -> int:
+        return jax.tree.leaves(self.left)[0].shape[2]
+
+    def scaled(self, factor: Array) -> "Term":
+        """The term times `factor`, which goes into its narrower side that is not one-hot."""
+        dense = [i for i, side in enumerate(self) if not isinstance(side, OneHot)]
+        chosen = min(dense, key=lambda i: width(self[i]))
+        return Term(*(written_out(x) * factor if i == chosen else x for i, x in enumerate(self)))
+
+    def of_strip(self, strip: Strip) -> tuple[Array, Array]:
+        """Both sides written out, for the rows of one strip."""
+        left, right = self.left, written_out(jax.tree.map(strip.of_stack, self.right))
+        if isinstance(left, OneHot):
+            return written_out(
+                OneHot(strip.of_stack(left.indices) - strip.row, strip.height)
+            ), right
+        return written_out(strip.of_rows(left, 3)), right
+
+    def summed(self) -> Array:
+        """The (stack, left, right) sum over all points."""
+        left, right = self
+        if isinstance(right, OneHot):
+            return Term(right, left).summed().mT
+        if not isinstance(left, OneHot):
+            return jnp.einsum("nstp,nstq->spq", written_out(left), written_out(right))
+        add = lambda i, rows: jnp.zeros((left.size, width(right))).at[i].add(rows)
+        return jax.vmap(add, 1)(left.indices, written_out(right))
+
+
+class Factored(eqx.Module):
+    """Scores as sums of outer products, with one for each position at which a weight is used."""
+
+    terms: tuple[Term, ...]
+    layout: Layout = eqx.field(static=True)
 
     @property
     def size(self) -> int:
-        return math.prod(self.layout[:2])
+        return math.prod(self.layout.shape)
 
     @property
-    def layout(self) -> Any:
-        """Equal for two outer products whose entries line up."""
-        return self.left.shape[-1], self.right.shape[-1], self.transposes
+    def positions(self) -> int:
+        return sum(term.positions for term in self.terms)
+
+    @property
+    def is_outer_product(self) -> bool:
+        """Whether each matrix is one outer product of two plain vectors."""
+        return self.positions == 1 and not any(isinstance(x, OneHot) for x in self.terms[0])
+
+    def is_thin(self, m: int) -> bool:
+        """Whether `m` whole matrices are cheaper to meet one by one than by multiplying out."""
+        positions = sum(x.positions for x in self.terms if not isinstance(x.left, OneHot))
+        return m * positions <= m + self.positions + TRAFFIC
+
+    def pair_cost(self, other: "Factored") -> int:
+        """The multiply-adds in the inner product of two points' scores, taken from the factors."""
+        cost = lambda a, b: 0 if isinstance(a, OneHot) or isinstance(b, OneHot) else width(a)
+        return self.layout.shape[0] * sum(
+            a.positions * b.positions * (TRAFFIC + cost(a.left, b.left) + cost(a.right, b.right))
+            for a in self.terms
+            for b in other.terms
+        )
+
+    def strip(self, strip: Strip) -> Array:
+        """The (n, matrices, rows, columns) entries of one strip."""
+        sides = (term.of_strip(strip) for term in self.terms)
+        return total(jnp.einsum("nstp,nstq->nspq", *pair) for pair in sides)
 
     def matrix(self) -> Array:
-        entries = self.left[:, :, None] * self.right[:, None, :]
-        for shape, axes in self.transposes:
-            entries = entries.reshape(len(entries), *shape).transpose(0, *(a + 1 for a in axes))
-        return entries.reshape(len(entries), self.size)
+        stack, left, _ = self.layout.shape
+        return self.layout.flat(self.strip(Strip(0, stack, 0, left, jnp.ones(left, bool))))
 
-    def products(self, other: "Outer") -> Array:
-        return (self.left @ other.left.T) * (self.right @ other.right.T)
+    def bound(self) -> Array:
+        return total(
+            jnp.sum(squared_norms(a) * squared_norms(b), axis=(1, 2)) for a, b in self.terms
+        )
 
-    def squared_distances(self, other: "Outer") -> Array:
-        """They come from lengths and angles, so that they do not cancel for near points."""
-        (a, b, left), (c, d, right) = _polar(self.left, other.left), _polar(self.right, other.right)
-        first, second = (a * c)[:, None], b * d
-        return (first - second) ** 2 + first * second * (left + right - left * right / 2)
+    def squares(self, scale: Array) -> Array:
+        if scale.ndim == 0 and self.pair_cost(self) <= self.size * (self.positions + TRAFFIC):
 
-    def squares(self, weights: Array) -> Array:
-        left, right = self.left**2, self.right**2
-        if weights.ndim == 0:
-            return weights * left.sum(axis=1) * right.sum(axis=1)
-        for shape, axes in reversed(self.transposes):
-            weights = weights.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
-        return jnp.sum(left @ weights.reshape(self.layout[:2]) * right, axis=1)
+            def own(terms: tuple[Term, ...]) -> Array:
+                one = jax.tree.map(lambda x: x[None], terms)
+                return term_products(one, one)[0, 0]
 
-    def moment(self, weights: Array, power: int) -> Array:
-        total = (weights[:, None] * self.left**power).T @ self.right**power
-        for shape, axes in self.transposes:
-            total = total.reshape(shape).transpose(axes)
-        return total.ravel()
+            return scale**2 * jax.vmap(own)(self.terms)
+        scales = self.layout.view(scale[None]) if scale.ndim else None
+        if scales is not None and self.is_outer_product:
+            left, right = (written_out(side)[:, :, 0] ** 2 for side in self.terms[0])
+            return jnp.sum(jnp.einsum("nsp,spq->nsq", left, scales[0] ** 2) * right, axis=(1, 2))
+
+        def add(squares: Array, strip: Strip) -> Array:
+            factor = (scale if scales is None else strip.of_rows(scales)) * strip.is_new[:, None]
+            return squares + jnp.sum((self.strip(strip) * factor) ** 2, axis=(1, 2, 3))
+
+        return fold_strips(add, jnp.zeros(count(self)), self.layout, count(self))
+
+    def sums(self, weights: Array) -> Array:
+        m = len(weights)
+        if self.is_thin(m):
+            one = lambda w: total(x.summed() for x in self.scaled(w[:, None, None, None]).terms)
+            return self.layout.flat(one(weights[0])[None] if m == 1 else jax.lax.map(one, weights))
+        add = lambda sums, strip: strip.added(sums, jnp.tensordot(weights, self.strip(strip), 1))
+        start = jnp.zeros((m, *self.layout.shape))
+        return self.layout.flat(fold_strips(add, start, self.layout, count(self) + m))
+
+    def second_moment(self, weights: Array) -> Array:
+        if self.is_outer_product:
+            squares = Term(*(written_out(side) ** 2 for side in self.terms[0]))
+            return Factored((squares,), self.layout).sums(weights[None])[0]
+
+        def add(sums: Array, strip: Strip) -> Array:
+            squares = self.strip(strip) ** 2 * weights[:, None, None, None]
+            return strip.added(sums, squares.sum(axis=0, keepdims=True))
+
+        start = jnp.zeros((1, *self.layout.shape))
+        return self.layout.flat(fold_strips(add, start, self.layout, count(self)))[0]
+
+    def scaled(self, factor: Array) -> "Factored":
+        return Factored(tuple(term.scaled(factor) for term in self.terms), self.layout)
+
+    def minus(self, other: "Factored") -> "Factored":
+        return Factored((*self.terms, *other.scaled(-jnp.ones(())).terms), self.layout)
 
 
-def _polar(A: Array, B: Array) -> tuple[Array, Array, Array]:
-    """The lengths of the rows of each, and the squared distances between their directions."""
-    U, V = (X * safe_rsqrt(jnp.sum(X * X, axis=1, keepdims=True)) for X in (A, B))
-    return jnp.sum(U * A, axis=1), jnp.sum(V * B, axis=1), row_distances(U, V)
+def term_products(first: tuple[Term, ...], second: tuple[Term, ...]) -> Array:
+    """The (n, m) inner products of two sums of terms, from two Gram matrices for each pair."""
+    return total(
+        jnp.sum(side_products(a.left, b.left) * side_products(a.right, b.right), axis=(0, 2, 4))
+        for a in first
+        for b in second
+    )
 
 
-Record = Dense | Outer
+Record = Dense | Factored
 
 
 class Scores(eqx.Module):
     """The records of all of theta, side by side."""
 
     records: tuple[Record, ...]
+
+    @property
+    def entries(self) -> int:
+        """The numbers that are kept for each point."""
+        return sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(self))
 
     def split(self, vector: Array) -> list[Array]:
         """Each record's part of one number per parameter, or the one number that stands for all."""
@@ -112,12 +274,17 @@ class Scores(eqx.Module):
     def matrix(self) -> Array:
         return jnp.concatenate([record.matrix() for record in self.records], axis=1)
 
-    def squares(self, weights: Array) -> Array:
-        parts = zip(self.records, self.split(weights), strict=True)
-        return sum(record.squares(part) for record, part in parts)  # type: ignore[return-value]
+    def are_finite(self) -> Array:
+        return jnp.isfinite(total(record.bound() for record in self.records))
 
-    def moment(self, weights: Array, power: int) -> Array:
-        return jnp.concatenate([record.moment(weights, power) for record in self.records])
+    def squares(self) -> Array:
+        return total(record.squares(jnp.ones(())) for record in self.records)
+
+    def sums(self, weights: Array) -> Array:
+        return jnp.concatenate([record.sums(weights) for record in self.records], axis=1)
+
+    def second_moment(self, weights: Array) -> Array:
+        return jnp.concatenate([record.second_moment(weights) for record in self.records])
 
     def less(self, centre: Array) -> "Scores":
         """The scores less one vector, or less one for each point. That leaves no factors."""

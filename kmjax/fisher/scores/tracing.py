@@ -1,14 +1,13 @@
-"""Finding the results of a traced function that are outer products of two vectors.
+"""The scores of a batch as factors, read from the traced gradient of the log-density.
 
-The gradient of a weight that is used once, in a matmul with one vector, is such a result (Novak,
-Sohl-Dickstein and Schoenholz, "Fast Finite Width Neural Tangent Kernel", 2022). Reading the traced
-gradient itself needs no proof that a weight is used once: a second use ends in a sum.
+The gradient is run step by step, and each array comes with a way to find its terms. Under `jit`, a
+leaf that is then used only through its factors is never computed.
 """
 
-import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,87 +15,139 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
-from kmjax._runtime.precision import float_type
-from kmjax.fisher.scores.records import Outer
+from kmjax._runtime.policy import policy
+from kmjax._runtime.precision import floats
+from kmjax._runtime.programs import CALLS, bind, carried_operands, opened
+from kmjax.data.calling import equations
+from kmjax.data.points import Points
+from kmjax.fisher.model import Model
+from kmjax.fisher.scores.outers import Outer, settled
+from kmjax.fisher.scores.records import Dense, Factored, Scores
+from kmjax.fisher.scores.rules import Sum, Value, each, joined, terms_of
 
-T = TypeVar("T")
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
-_ORDER_KEEPING = {"broadcast_in_dim", "convert_element_type", "copy", "reduce_sum", "squeeze"}
+# A call with a derivative rule of its own stays whole, so that further derivatives follow the rule.
+_PLAIN_CALLS = {name: body for name, body in CALLS.items() if not name.startswith("custom")}
 
 
-class _Value(NamedTuple):
-    array: Any
-    outer: Outer | None = None
+def factored_scores(
+    model: Model, X: Points, gain: Array | None = None, compact: bool = True
+) -> tuple[Array, Scores]:
+    """The log-densities of a plain batch and its scores, as factors wherever they have them.
 
-
-def find_outer_products(fn: Callable[[], T]) -> tuple[T, list[Outer | None]]:
-    """`fn()`, and for each of its leaves the outer product that it is, or None.
-
-    Under `jit`, a leaf that is then used only through its factors is never computed.
+    With `compact`, factors that are longer than their product are multiplied out. The backward
+    pass is seeded with `gain`, which changes only how the scores are rounded.
     """
-    traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
-    arrays, outers = zip(*_evaluate(traced, ()), strict=True)
-    return jax.tree.unflatten(jax.tree.structure(shapes), arrays), list(outers)
+    log_probs, scores = jax.vmap(_of_one_point, (None, 0, None))(model, X, gain)
+    is_long = lambda record: compact and Scores((record,)).entries >= record.size
+    return log_probs, Scores(tuple(Dense(x.matrix()) if is_long(x) else x for x in scores.records))
 
 
-def _evaluate(traced: Any, arguments: Sequence[_Value]) -> list[_Value]:
-    """Run a jaxpr, open or closed, stepping into the calls that it makes."""
-    jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
-    inputs = [*map(_Value, constants), *arguments]
+def rows_per_pass(model: Model, X: Points, entries: int) -> int:
+    """How many points like `X` to score at a time, if each keeps so many `entries`.
+
+    A large model takes more, since each pass reads all its weights.
+    """
+    point = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), X)
+    steps = equations(jax.make_jaxpr(model.log_prob)(point).jaxpr)
+    layers = (x for x in steps if x.primitive.name in ("dot_general", "conv_general_dilated"))
+    results: list[Any] = [step.outvars[0].aval for step in layers]
+    activations = sum(math.prod(x.shape) for x in results)
+    room = max(policy().pass_entries, model.size // 2)
+    return min(max(room // (entries + activations), 1), policy().tile_rows)
+
+
+@jax.jit
+def _of_one_point(model: Model, x: Points, gain: Array | None) -> tuple[Array, Scores]:
+    def gradient(x: Points, gain: Array) -> list[Array]:
+        value, pull = jax.vjp(lambda parameters: model.log_prob(x, parameters), model.parameters)
+        return [value, *jax.tree.leaves(pull(gain))]
+
+    given = x, floats(1 if gain is None else gain)
+    inputs = [Value(leaf, True) for leaf in jax.tree.leaves(given)]
+    value, *leaves = _evaluate(jax.make_jaxpr(gradient)(*given), inputs)
+    records = (_factors(x) or Dense(floats(x.array).ravel()) for x in leaves)
+    return value.array, Scores(tuple(x if gain is None else x.scaled(1 / gain) for x in records))
+
+
+def _factors(leaf: Value) -> Factored | None:
+    terms = leaf.terms() if len(leaf.shape) > 1 else None
+    return settled([x for x in terms if isinstance(x, Outer)]) if terms else None
+
+
+def _constant(array: Any) -> Value:
+    is_zero = not isinstance(array, Array) and np.ndim(array) == 0 and array == 0
+    return Value(array, False, lambda: [] if is_zero else None)
+
+
+def _evaluate(program: Any, arguments: Sequence[Value]) -> list[Value]:
+    """Run a jaxpr, stepping into its calls and its loops."""
+    jaxpr, constants = opened(program)
+    inputs = [*map(_constant, constants), *arguments]
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-    read = lambda atom: _Value(atom.val) if isinstance(atom, Literal) else values[atom]
-    for equation in jaxpr.eqns:
-        primitive, operands = equation.primitive, list(map(read, equation.invars))
-        if body := equation.params.get(_CALLS.get(primitive.name)):
-            results = _evaluate(body, operands)
-        elif primitive.name == "conv_general_dilated":
-            results = [_Value(_convolve(equation, *(operand.array for operand in operands)))]
+    read = lambda atom: _constant(atom.val) if isinstance(atom, Literal) else values[atom]
+    for step in jaxpr.eqns:
+        name, operands = step.primitive.name, list(map(read, step.invars))
+        if name in _PLAIN_CALLS:
+            results = _evaluate(step.params[_PLAIN_CALLS[name]], operands)
+        elif name == "scan":
+            results = _scan(step, operands)
         else:
-            with equation.ctx.manager:
-                options = primitive.get_bind_params(equation.params)
-                result = primitive.bind(*(operand.array for operand in operands), **options)
-            if primitive.multiple_results:
-                results = list(map(_Value, result))
-            else:
-                results = [_Value(result, _outer(equation, operands))]
-        values.update(zip(equation.outvars, results, strict=True))
+            run = _convolve if name == "conv_general_dilated" else bind
+            varies = any(x.varies for x in operands)
+            terms = functools.cache(functools.partial(terms_of, step, operands))
+            results = [Value(x, varies, terms) for x in run(step, [x.array for x in operands])]
+        values.update(zip(step.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
-def _convolve(equation: JaxprEqn, image: Array, weights: Array) -> Array:
+def _scan(step: JaxprEqn, operands: list[Value]) -> list[Value]:
+    """A loop that also gives the factors of its results.
+
+    The gradient of stacked layers is a stack of results. That of a weight which every turn uses is
+    added to what the loop carries.
+    """
+    carried, options = carried_operands(step), step.params
+    starts, sequences = operands[carried], operands[carried.stop :]
+    forms: list[Sum] = []
+
+    def turn(carry: list[Array], items: list[Array]) -> tuple[list[Array], Any]:
+        inputs = [Value(x, True, functools.partial(list, [i])) for i, x in enumerate(carry)]
+        inputs += [Value(x, whole.varies) for x, whole in zip(items, sequences, strict=True)]
+        constants = [Value(x.array, x.varies) for x in operands[: carried.start]]
+        results = _evaluate(options["jaxpr"], constants + inputs)
+        forms[:] = [x.terms() if len(x.shape) > 1 else None for x in results]
+        sides = [[x[:2] for x in own or () if isinstance(x, Outer)] for own in forms]
+        arrays = [jnp.asarray(x.array) for x in results]
+        return arrays[: len(carry)], (arrays[len(carry) :], sides)
+
+    carry, items = ([x.array for x in own] for own in (starts, sequences))
+    carry, (stacks, sides) = jax.lax.scan(
+        turn, carry, items, options["length"], options["reverse"], options["unroll"]
+    )
+
+    def terms(i: int) -> Sum:
+        if (form := forms[i]) is None:
+            return None
+        inside = zip((x for x in form if isinstance(x, Outer)), sides[i], strict=True)
+        outers = [x._replace(left=left, right=right) for x, (left, right) in inside]
+        passed_on = [x for x in form if isinstance(x, int)]
+        if i >= len(carry):
+            return None if passed_on else each([*outers], Outer.stacked)
+        return (
+            joined(starts[i].terms(), [x.accumulated() for x in outers])
+            if passed_on == [i]
+            else None
+        )
+
+    return [Value(x, True, functools.partial(terms, i)) for i, x in enumerate([*carry, *stacks])]
+
+
+def _convolve(step: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
     """A convolution with its channels moved last: in a loop, XLA runs no other quickly on a CPU."""
-    (n, c, *pixels), (o, i, *window), (m, d, *places) = equation.params["dimension_numbers"]
+    (n, c, *pixels), (o, i, *window), (m, d, *places) = step.params["dimension_numbers"]
     last = len(pixels) + 1
     layout = (0, last, *range(1, last))
     numbers = jax.lax.ConvDimensionNumbers(layout, (last, last - 1, *range(last - 1)), layout)
-    operands = jnp.transpose(image, (n, *pixels, c)), jnp.transpose(weights, (*window, i, o))
-    result = equation.primitive.bind(*operands, **{**equation.params, "dimension_numbers": numbers})
-    return jnp.transpose(result, np.argsort([m, *places, d]).tolist())
-
-
-def _outer(equation: JaxprEqn, operands: list[_Value]) -> Outer | None:
-    """The outer product that an equation starts or carries on, if any."""
-    name, options = equation.primitive.name, equation.params
-    result: Any = equation.outvars[0].aval
-    if not hasattr(result, "dtype") or not jnp.issubdtype(result.dtype, jnp.floating):
-        return None
-    size, shapes = math.prod(result.shape), [jnp.shape(operand.array) for operand in operands]
-    if name == "dot_general":
-        left, right = (jnp.ravel(operand.array).astype(float_type()) for operand in operands)
-        worthwhile = left.size + right.size < size == left.size * right.size
-        return Outer(left, right, ()) if worthwhile else None
-    if name == "mul" and operands[0].outer is None:
-        operands, shapes = operands[::-1], shapes[::-1]
-    outer = operands[0].outer if operands else None
-    if outer is None or math.prod(shapes[0]) != size:
-        return None
-    if name == "transpose":
-        step = shapes[0], tuple(options["permutation"])
-        return dataclasses.replace(outer, transposes=(*outer.transposes, step))
-    if name in ("mul", "div") and math.prod(shapes[1]) == 1:
-        scale = jnp.multiply if name == "mul" else jnp.divide
-        return dataclasses.replace(outer, left=scale(outer.left, jnp.ravel(operands[1].array)))
-    if name == "neg":
-        return dataclasses.replace(outer, left=-outer.left)
-    plain_reshape = name == "reshape" and options["dimensions"] is None
-    return outer if plain_reshape or name in _ORDER_KEEPING else None
+    moved = map(jnp.transpose, operands, [(n, *pixels, c), (*window, i, o)])
+    (result,) = bind(step, list(moved), dimension_numbers=numbers)
+    return [jnp.transpose(result, np.argsort([m, *places, d]).tolist())]

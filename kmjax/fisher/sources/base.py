@@ -13,6 +13,7 @@ from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import count
 from kmjax.data.batches import Batch, as_batch, match
 from kmjax.data.points import Points
+from kmjax.data.streams import Stream, survey
 from kmjax.fisher.model import Model
 
 # What `Source.locate` has found, which only the same source reads, or None if it took no search.
@@ -28,6 +29,8 @@ class Measure(NamedTuple):
         log_mass: that of an exact measure before it was normalised.
         rule: the figures of the adaptive rule that placed the points, if one did.
         support: that of an exact measure, at its first covariate if it has any.
+        first: for one batch of a stream, the number of rows before its own.
+        share: for part of a stream, its length over that of the whole.
     """
 
     length: int
@@ -37,6 +40,12 @@ class Measure(NamedTuple):
     log_mass: Array | None = None
     rule: Rule | None = None
     support: Any = None
+    first: Array | int = 0
+    share: float = 1.0
+
+    @property
+    def whole_length(self) -> int:
+        return round(self.length / self.share)
 
     @property
     def group_size(self) -> int:
@@ -94,8 +103,46 @@ class Source(eqx.Module):
         return self
 
 
+class Streamed(NamedTuple):
+    """A stream, and how many points it has."""
+
+    stream: Stream
+    total: int
+
+
 def reference_points(X: Any, name: str) -> Held:
     """A non-empty batch, pinned."""
     if not count(batch := as_batch(X)):
         raise ValueError(f"{name} needs at least one point.")
     return pin(batch)
+
+
+def read_data(X: Any, name: str) -> tuple[Held, Streamed | None]:
+    """`reference_points` of a batch, or of a sample of a stream."""
+    if not isinstance(X, Stream):
+        return reference_points(X, name), None
+    total, sample = survey(X)
+    return pin(sample), Streamed(X, total)
+
+
+class FromData(Source):
+    """A source with a batch of the user's. Of a stream it holds a sample, for checks and shapes."""
+
+    streamed: Streamed | None = eqx.field(static=True)
+
+    @property
+    def batch(self) -> Batch:
+        raise NotImplementedError
+
+    @property
+    def total(self) -> int:
+        """The number of the user's points."""
+        return count(self.batch) if self.streamed is None else self.streamed.total
+
+    def on(self, batch: Batch) -> "FromData":
+        """The same source with another batch."""
+        raise NotImplementedError
+
+    def measure_after(self, model: Model, located: Located, before: Array) -> Measure:
+        """`measure`, for a batch that follows so many points of a stream."""
+        return self.measure(model, located)

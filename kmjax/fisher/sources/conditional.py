@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._runtime.holding import Held, pin, release
+from kmjax._runtime.limits import require_size
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Wide
@@ -16,7 +17,7 @@ from kmjax._runtime.transforms import concrete, fixed
 from kmjax.data.batches import Batch, match
 from kmjax.data.points import Points, plain
 from kmjax.fisher.model import Model
-from kmjax.fisher.sources.base import Located, Measure, Source, reference_points
+from kmjax.fisher.sources.base import FromData, Located, Measure, Source, read_data
 from kmjax.fisher.sources.composite import alone, as_support
 from kmjax.fisher.sources.discrete import Counts, Finite, summed
 from kmjax.fisher.sources.sampled import MOST_DRAWS, Sampled, sampled_measure
@@ -50,11 +51,11 @@ class ByRow(Source):
         return alone(support)
 
 
-class Conditional(Source):
+class Conditional(FromData):
     """For `p(y | x)` with points `(x, y)`: the mean over `covariates` of the expectation in y.
 
     Args:
-        covariates: a batch of x.
+        covariates: a batch of x, or a `Stream` of them.
         response: the support of y, a function of one covariate that gives it, or `Sampled`. The
             sampler is `sampler(key, theta, x) -> y`, and makes `num_samples` draws per covariate.
     """
@@ -76,11 +77,18 @@ class Conditional(Source):
                 f"that gives one, or km.Sampled(sampler, key), got {response!r:.60}. For the mean "
                 "over observed pairs, use km.Empirical((X, y))."
             )
-        self.covariates = reference_points(covariates, "Conditional")
+        self.covariates, self.streamed = read_data(covariates, "Conditional")
+
+    @property
+    def batch(self) -> Batch:
+        return release(self.covariates)
+
+    def on(self, batch: Batch) -> "Conditional":
+        return Conditional(batch, self.response)
 
     def num_points(self) -> int | None:
         each = self.response.num_points()
-        return each and each * count(release(self.covariates))
+        return each and each * self.total
 
     @property
     def is_random(self) -> bool:
@@ -97,10 +105,10 @@ class Conditional(Source):
                 "The points of a Conditional model are pairs: pass the tuple (X, y), got "
                 f"{jax.tree.map(jnp.shape, X)}."
             )
-        return match(X[0], release(self.covariates))
+        return match(X[0], self.batch)
 
     def accept(self, X: Batch) -> Batch:
-        covariates, first = self.accept_covariates(X), take(release(self.covariates), slice(1))
+        covariates, first = self.accept_covariates(X), take(self.batch, slice(1))
         return covariates, self._response_at(take(plain(first), 0)).accept(X[1])
 
     def _response_at(self, covariate: Points) -> Source:
@@ -123,7 +131,7 @@ class Conditional(Source):
 
     def _points(self, model: Model) -> Points:
         """The covariates as the log-density will see them, checked beside one response."""
-        X = plain(release(self.covariates))
+        X = plain(self.batch)
         if isinstance(self.response, Sampled):
             y = self.response.draw(model, jnp.zeros((), int), take(X, 0))
         else:
@@ -134,7 +142,7 @@ class Conditional(Source):
     def locate(self, model: Model) -> Located:
         if isinstance(self.response, Finite | Sampled):
             return None
-        if isinstance(self.response, Counts) and count(release(self.covariates)) >= _MANY:
+        if isinstance(self.response, Counts) and count(self.batch) >= _MANY:
             length = concrete(_list_length(self, model))
             if length and concrete(_is_complete(self, model, int(length))):
                 return Wide(Finite(range(int(length))))
@@ -157,13 +165,21 @@ class Conditional(Source):
             return self.num_points() or 0
         found = located.value
         each = found.num_points() if isinstance(found, Finite) else found.length
-        return each * count(release(self.covariates))
+        return each * self.total
 
     def measure(self, model: Model, located: Located) -> Measure:
         return self.measure_at(model, self._points(model), located)
 
+    def measure_after(self, model: Model, located: Located, before: Array) -> Measure:
+        return self.measure_at(model, self._points(model), located, before=before)
+
     def measure_at(
-        self, model: Model, X: Points, located: Located, same_keys: bool = False
+        self,
+        model: Model,
+        X: Points,
+        located: Located,
+        same_keys: bool = False,
+        before: Array | int = 0,
     ) -> Measure:
         """The measure for the plain covariates `X`.
 
@@ -171,7 +187,9 @@ class Conditional(Source):
         """
         response, groups = self.response, count(X)
         if isinstance(response, Sampled):
-            return _drawn(response, model, X, same_keys)
+            draws = response.num_samples * max(groups, self.total)
+            require_size(draws, MOST_DRAWS, "The number of draws", "Lower num_samples.")
+            return _drawn(response, model, X, same_keys, before)
         placed: Any = response if located is None else located.value
         if isinstance(placed, Finite):
             values, figures = placed.points(), None
@@ -195,16 +213,14 @@ class Conditional(Source):
         return Measure(groups * each, tile, "exact", groups, log_mass, figures, support)
 
 
-def _drawn(response: Sampled, model: Model, X: Points, same_keys: bool) -> Measure:
+def _drawn(
+    response: Sampled, model: Model, X: Points, same_keys: bool, before: Array | int
+) -> Measure:
     groups, each = count(X), response.num_samples
-    if groups * each > MOST_DRAWS:
-        raise ValueError(
-            f"{each} draws for each of {groups} covariates are too many. Lower num_samples."
-        )
 
     def draw(i: Array) -> Points:
         x = take(X, i // each)
-        return x, response.draw(model, i % each if same_keys else i, x)
+        return x, response.draw(model, i % each if same_keys else before * each + i, x)
 
     return sampled_measure(model, draw, groups * each)._replace(groups=groups)
 

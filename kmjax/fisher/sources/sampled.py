@@ -14,9 +14,8 @@ from kmjax._runtime.limits import require_size
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.tiling import sum_tiles
 from kmjax._runtime.transforms import fixed, tangent_only
-from kmjax.data.calling import apply
 from kmjax.data.points import Points
-from kmjax.fisher.model import Model
+from kmjax.fisher.model import Model, call_on_point
 from kmjax.fisher.sources.base import Located, Measure, Source
 from kmjax.params.domains import reference
 
@@ -56,7 +55,7 @@ class Sampled(Source):
         """Draw number `index`. A conditional sampler also takes its covariate."""
         key = jax.random.fold_in(release(self.key), index)
         given = key, release(fixed(model.theta))
-        return apply(release(self.sampler), *covariate, given=given, sampler=True)
+        return call_on_point(release(self.sampler), *covariate, given=given, sampler=True)
 
     def measure(self, model: Model, located: Located) -> Measure:
         return sampled_measure(model, lambda i: self.draw(model, i), self.num_samples)

@@ -1,0 +1,45 @@
+"""What every plan of a Fisher kernel does to a user's points."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kmjax._runtime.checks import Check, report
+from kmjax._runtime.holding import decode
+from kmjax._runtime.tiling import count, take
+from kmjax._runtime.transforms import fixed, nan_unless
+from kmjax.data.batches import Batch
+from kmjax.data.points import Points
+from kmjax.fisher.model import require_support
+from kmjax.fisher.routes import Problem
+from kmjax.fisher.sources.conditional import ByRow
+from kmjax.fisher.sources.discrete import Finite
+from kmjax.fisher.sources.support import Support
+
+
+def points_of(problem: Problem, X: Batch) -> Points:
+    """A user's batch as the log-density will see it."""
+    return problem.source.snap(problem.model.points(problem.source.accept(X)))
+
+
+def admit(problem: Problem, X: Points, log_probs: Array, finite: Array) -> Array:
+    """Fail at a point outside the support. Gives a factor for each row: 1, or NaN for a bad one."""
+    source = problem.source
+    # Without a normaliser, a list of real values may be a grid that stands for a larger support.
+    outside = source.excludes(X)
+    if not problem.normalized and isinstance(source, Finite):
+        outside &= ~source.holds_reals
+    if count(X) and isinstance(source.support, Support | ByRow):
+        row = jnp.argmax(outside)
+        leaves, structure = jax.tree.flatten(fixed(decode(source.support_of(take(X, row)))))
+
+        def describe(row: int, *leaves: Any) -> str:
+            return (
+                f"The point at row {row} lies outside the support "
+                f"{jax.tree.unflatten(structure, leaves)!r}. Drop the point or widen the support."
+            )
+
+        report([Check(~outside.any(), describe, (row, *leaves), spoils_result=False)])
+    return require_support(X, log_probs, finite) * nan_unless(~outside)
