@@ -1,5 +1,5 @@
 """Ready log-densities, with their samplers and initialisers."""
 
-from kmjax.models import gmm, hmm
+from kmjax.models import gmm, gpt2, hmm
 
-__all__ = ["gmm", "hmm"]
+__all__ = ["gmm", "gpt2", "hmm"]
