@@ -1,9 +1,13 @@
-"""`python -m bench [NAME ...]`: each part is a module whose `main()` returns its rows."""
+"""`python -m bench [NAME ...]`: each part is a module whose `main()` returns its rows.
+
+A name such as `language.mlp` runs that function of the module in place of `main`.
+"""
 
 import argparse
 import importlib
 
 from bench.chart import draw
+from bench.harness import Row
 
 PARTS = (
     "gram",
@@ -14,11 +18,19 @@ PARTS = (
     "fisher",
     "vectors",
     "network",
+    "language",
+    "attribution",
     "estimates",
     "tests",
     "families",
     "waiting",
 )
+
+
+def run(name: str) -> list[Row]:
+    part, _, case = name.partition(".")
+    return getattr(importlib.import_module(f"bench.{part}"), case or "main")() or []
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench")
@@ -26,8 +38,8 @@ if __name__ == "__main__":
     parser.add_argument("--chart", default="bench.png", help="where to save the chart")
     arguments = parser.parse_args()
     names = arguments.parts or PARTS
-    if unknown := set(names) - set(PARTS):
+    if unknown := {name.partition(".")[0] for name in names} - set(PARTS):
         parser.error(f"unknown part {unknown.pop()}; choose from {', '.join(PARTS)}")
-    rows = [row for name in names for row in importlib.import_module(f"bench.{name}").main() or ()]
+    rows = [row for name in names for row in run(name)]
     if rows := [row for row in rows if sum(map(bool, row.runs.values())) > 1]:
         draw(rows, arguments.chart)
