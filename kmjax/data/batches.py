@@ -30,6 +30,10 @@ class Padded(NamedTuple):
     mask: Any
 
 
+def is_padded(x: Any) -> bool:
+    return isinstance(x, Padded)
+
+
 def _field(data: Any) -> Any:
     if is_field(data):
         return data

@@ -11,7 +11,7 @@ import numpy as np
 from kmjax._runtime.precision import Wide, float_type, is_wide
 from kmjax._runtime.progress import progress_bar
 from kmjax._runtime.tiling import count
-from kmjax.data.batches import Batch, Padded, as_batch, match
+from kmjax.data.batches import Batch, as_batch, is_padded, match
 from kmjax.data.fields import with_digits
 
 # A sample of a stream has up to this many points, and fewer if they would pass this many numbers.
@@ -119,20 +119,16 @@ def select(batch: Batch, rows: Any) -> Batch:
     return _on_host(lambda x: x[rows], batch)
 
 
-def _is_padded(x: Any) -> bool:
-    return isinstance(x, Padded)
-
-
 def as_long_as(batch: Batch, *others: Batch) -> Batch:
     """`batch` with its sequences padded to the length of the longest of `others`."""
 
     def lengthened(own: Any, *rest: Any) -> Any:
-        if not _is_padded(own):
+        if not is_padded(own):
             return own
         more = max(x.mask.shape[1] for x in (own, *rest)) - own.mask.shape[1]
         return _on_host(lambda x: np.pad(x, [(0, 0), (0, more)] + [(0, 0)] * (x.ndim - 2)), own)
 
-    return jax.tree.map(lengthened, batch, *others, is_leaf=lambda x: _is_padded(x) or is_wide(x))
+    return jax.tree.map(lengthened, batch, *others, is_leaf=lambda x: is_padded(x) or is_wide(x))
 
 
 def _joined(batches: Sequence[Batch]) -> Batch:

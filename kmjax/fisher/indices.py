@@ -14,7 +14,6 @@ from jax import Array
 from jax.extend.core import Literal
 
 from kmjax._runtime.checks import require
-from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.programs import CALLS, bind, carried_operands, opened
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import any_mapped
@@ -32,7 +31,9 @@ class _Value(NamedTuple):
     unwrapped: Any = None  # An index as it was before negative entries were wrapped, if it is one.
 
 
-def require_in_range(log_prob: Callable[[Points], Array], X: Points) -> None:
+def require_in_range(
+    log_prob: Callable[[Points], Array], X: Points, tile_rows: Callable[[Points], int]
+) -> None:
     """Fail if the value at a point of `X` depends on an index in it that is out of range."""
     if not count(X):
         return
@@ -49,7 +50,7 @@ def require_in_range(log_prob: Callable[[Points], Array], X: Points) -> None:
         before, after = jax.lax.map(lambda change: run(x, change)[0], jnp.array([False, True]))
         return jnp.abs(after - before) > _LEAST_CHANGE * (1 + jnp.abs(before))
 
-    over_points = lambda fn: map_tiles(jax.vmap(fn), X, rows_per_tile(1))
+    over_points = lambda fn: map_tiles(jax.vmap(fn), X, tile_rows(X))
     has_strayed = over_points(lambda x: run(x, jnp.array(False))[1])
     bad = jax.lax.cond(
         any_mapped(has_strayed.any()), lambda: over_points(is_affected), lambda: has_strayed

@@ -14,12 +14,12 @@ from jax.flatten_util import ravel_pytree
 from kmjax._runtime.checks import checked, require_rows
 from kmjax._runtime.holding import Held, PyTree, decode, pin_function, release
 from kmjax._runtime.operations import operation_in
-from kmjax._runtime.policy import rows_per_tile
+from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.precision import Keeps16Bits, epsilon, floats, is_16_bit, rounded
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import any_mapped, fixed, nan_unless
-from kmjax.data.batches import Batch, Padded, as_batch
-from kmjax.data.calling import apply, scalar
+from kmjax.data.batches import Batch, Padded, as_batch, is_padded
+from kmjax.data.calling import apply, equations, scalar
 from kmjax.data.points import Points, holds_nan, plain
 from kmjax.fisher.indices import require_in_range
 from kmjax.params.domains import parameters, require_domains, unwrap
@@ -28,6 +28,8 @@ from kmjax.params.domains import parameters, require_domains, unwrap
 SMALL = 1024
 # A network's score errs by about this many roundings, and by this share in a 16-bit type.
 _SCORE_ROUNDINGS, _SCORE_ERROR_IN_16_BITS = 4, 2.0**-8
+
+_LAYERS = "dot_general", "conv_general_dilated"
 
 T = TypeVar("T")
 LogDensity = Callable[[Any, Any], Array]
@@ -135,11 +137,32 @@ class Model(Keeps16Bits):
         columns = [x.reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(tree)]
         return values, jnp.concatenate(columns, axis=1)
 
+    def rows_per_pass(self, X: Points, entries: int = 0) -> int:
+        """How many points like those of `X` to take at a time, if each keeps so many `entries`.
+
+        A large model takes more, since each pass reads all its weights.
+        """
+        point = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), X)
+        steps = equations(jax.make_jaxpr(self.log_prob)(point).jaxpr)
+        results: list[Any] = [x.outvars[0].aval for x in steps if x.primitive.name in _LAYERS]
+        room = max(policy().pass_entries, sum(x.size for x in jax.tree.leaves(self)))
+        rows = room // max(entries + sum(math.prod(x.shape) for x in results), 1)
+        return min(max(rows, 1), policy().tile_rows)
+
     def points(self, X: Batch) -> Points:
         """The batch as the log-density will see it, checked."""
         X = self._with_safe_padding(plain(X))
-        require_in_range(fixed(self).log_prob, X)
+        require_in_range(fixed(self).log_prob, X, self.rows_per_pass)
         return X
+
+    def _takes_as_indices(self, X: Points) -> bool:
+        """Whether all padded values are whole numbers, and the log-density refuses them as floats."""
+        sequences = filter(is_padded, jax.tree.leaves(X, is_leaf=is_padded))
+        if any(map(eqx.is_inexact_array, jax.tree.leaves([x.values for x in sequences]))):
+            return False
+        real = lambda x: x._replace(values=jax.tree.map(floats, x.values)) if is_padded(x) else x
+        point = jax.tree.map(real, take(X, 0), is_leaf=is_padded)
+        return not _runs(lambda: jax.eval_shape(self.log_prob, point))
 
     def _with_safe_padding(self, X: Points) -> Points:
         """A plain batch, with padding that cannot spoil a score.
@@ -147,7 +170,6 @@ class Model(Keeps16Bits):
         A masked-out item still sends NaN into the gradient if it is NaN or lies outside the
         support. NaN becomes 0 and, if the model cannot take 0, padding repeats a real item.
         """
-        is_padded = lambda x: isinstance(x, Padded)
         sequences = [x for x in jax.tree.leaves(X, is_leaf=is_padded) if is_padded(x)]
         if not sequences or not count(X):
             return X
@@ -156,6 +178,9 @@ class Model(Keeps16Bits):
             fill = lambda x: _refill(x, repeat) if is_padded(x) else x
             return jax.tree.map(fill, X, is_leaf=is_padded)
 
+        # The trial would cost a pass through a large network, and 0 is an index like any other.
+        if self.size > SMALL and self._takes_as_indices(X):
+            return refill(False)
         real = sum(x.mask.reshape(count(X), -1).sum(axis=1) for x in sequences)
         shortest = jnp.argmin(jnp.where(real > 0, real, jnp.max(real) + 1))
         trial = fixed(self.scores(take(refill(False), shortest[None])))

@@ -16,7 +16,7 @@ from kmjax._runtime.transforms import fixed
 from kmjax.data.points import Points
 from kmjax.fisher.model import Model
 from kmjax.fisher.scores.records import Dense, Record, Scores
-from kmjax.fisher.scores.tracing import factored_scores, rows_per_pass
+from kmjax.fisher.scores.tracing import factored_scores
 from kmjax.fisher.sources.base import Measure
 
 T = TypeVar("T")
@@ -91,7 +91,7 @@ class Rows(NamedTuple):
         if not self.factored:
             return max(rows_per_tile(self.model.size), _SMALL_TILE // self.model.size)
         one = jax.eval_shape(lambda: self.tile(jnp.arange(1)))
-        return rows_per_pass(self.model, one.points, one.scores.entries)
+        return self.model.rows_per_pass(one.points, one.scores.entries)
 
     def tile(self, indices: Array, real: Array | bool = True, gain: Array | None = None) -> Tile:
         X, weights = self.measure.tile(indices)

@@ -145,13 +145,14 @@ class Plan(eqx.Module):
 
     def against(self, X: Batch, queries: Any) -> Array:
         """The block of a batch with some `queries`, with its rows on the mesh. It may `require`."""
-        return self._shared_block(self.embed(X), queries)
+        return self.shared_block(self.embed(X), queries)
 
     def gram(self, X: Batch, Y: Batch | None) -> Array:
         """The block of two batches, with its rows on the mesh. It may `require`."""
-        return self._shared_block(*embed_pair(self, X, Y))
+        return self.shared_block(*embed_pair(self, X, Y))
 
-    def _shared_block(self, A: Embedding, B: Embedding) -> Array:
+    def shared_block(self, A: Embedding, B: Embedding) -> Array:
+        """`block`, with its rows shared among the devices of the mesh."""
         return map_devices(lambda A, shared: shared[0].block(A, shared[1]), A, (self, B))
 
     def terms(self, A: Embedding, B: Embedding) -> list[Term] | None:

@@ -37,7 +37,8 @@ def wide_scores(X):
 def test_the_weights_keep_their_type_and_sums_are_float32(float32):
     k, S = km.Fisher(bound, THETA, km.Identity()), wide_scores(X)
     assert k.theta["layers"].dtype == jnp.bfloat16
-    assert (K := km.gram(k, X)).dtype == np.float32
+    K = km.gram(k, X)
+    assert K.dtype == np.float32
     assert_close(K, S @ S.T, 0.02)
 
 

@@ -18,7 +18,7 @@ from jax import Array
 from kmjax._linalg.eigen import eigenvectors, moving_eigenvectors
 from kmjax._runtime.checks import Check
 from kmjax._runtime.transforms import tangent_only
-from kmjax.data.batches import Padded
+from kmjax.data.batches import is_padded
 from kmjax.fisher.metrics.base import Builder, Metric, Summary
 from kmjax.fisher.metrics.dense import UNRESOLVED
 from kmjax.fisher.metrics.diagonal import diagonal_summary, has_signal
@@ -72,11 +72,11 @@ class _Factors(eqx.Module):
     layout: Layout = eqx.field(static=True)
 
     @staticmethod
-    def of(record: Factored, weights: Array, is_padded: bool) -> "_Factors":
+    def of(record: Factored, weights: Array, has_padding: bool) -> "_Factors":
         """Those of one tile. In padded sequences, a position that has no score is left out."""
         roots = []
         for left, right in record.terms:
-            is_used = squared_norms(left) * squared_norms(right) > 0 if is_padded else True
+            is_used = squared_norms(left) * squared_norms(right) > 0 if has_padding else True
             roots.append((weights[:, None, None] * is_used)[..., None])
 
         def strips(i: int) -> list[Array]:
@@ -106,7 +106,6 @@ class _Factors(eqx.Module):
 
 
 def _factors(tile: Tile) -> list[_Factors | None]:
-    is_padded = lambda x: isinstance(x, Padded)
     has_padding = any(map(is_padded, jax.tree.leaves(tile.points, is_leaf=is_padded)))
     return [
         _Factors.of(x, tile.weights, has_padding) if isinstance(x, Factored) else None

@@ -24,6 +24,12 @@ def points_of(problem: Problem, X: Batch) -> Points:
     return problem.source.snap(problem.model.points(problem.source.accept(X)))
 
 
+def are_alike(X: Points, Y: Points) -> bool:
+    """Whether the points of two plain batches have the same parts, shapes and types."""
+    kinds = lambda batch: [(x.shape[1:], x.dtype) for x in jax.tree.leaves(batch)]
+    return jax.tree.structure(X) == jax.tree.structure(Y) and kinds(X) == kinds(Y)
+
+
 def admit(problem: Problem, X: Points, log_probs: Array, finite: Array) -> Array:
     """Fail at a point outside the support. Gives a factor for each row: 1, or NaN for a bad one."""
     source = problem.source

@@ -25,7 +25,7 @@ from kmjax.fisher.metrics.woodbury import (
     Woodbury,
     precisely,
 )
-from kmjax.fisher.plans.admission import points_of
+from kmjax.fisher.plans.admission import are_alike, points_of
 from kmjax.fisher.plans.large import Large, Solved
 from kmjax.fisher.scores.records import Dense, Factored, Scores
 from kmjax.fisher.scores.scorer import Kept, Scorer
@@ -190,9 +190,8 @@ class ByWoodbury(Large):
 
 
 def _find(X: Points, among: Points) -> tuple[Array, Array] | None:
-    """For each point a row of `among`, and whether it is that point. None for other shapes."""
-    shapes = lambda batch: [x.shape[1:] for x in jax.tree.leaves(batch)]
-    if shapes(X) != shapes(among):
+    """For each point a row of `among`, and whether it is that point. None for other kinds."""
+    if not are_alike(X, among):
         return None
     own, theirs = ([floats(x) for x in jax.tree.leaves(fixed(batch))] for batch in (X, among))
     rows = jnp.argmax(fingerprints(own)[:, None] == fingerprints(theirs), axis=1)

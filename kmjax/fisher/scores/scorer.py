@@ -20,7 +20,7 @@ from kmjax.fisher.model import Model
 from kmjax.fisher.scores import pairs
 from kmjax.fisher.scores.blocks import Block
 from kmjax.fisher.scores.records import Dense, Factored, Record, Scores, total
-from kmjax.fisher.scores.tracing import factored_scores, rows_per_pass
+from kmjax.fisher.scores.tracing import factored_scores
 
 OfRecords = Callable[[Record, Record, Array], Array]
 
@@ -69,7 +69,7 @@ class Scorer(eqx.Module):
     def tile_rows(self, X: Points) -> int:
         """How many points like those of `X` to score at a time."""
         with in_float32() if self.single else contextlib.nullcontext():
-            return rows_per_pass(self.model, X, self.shapes(X).entries)
+            return self.model.rows_per_pass(X, self.shapes(X).entries)
 
     def rows_held(self, X: Points) -> int:
         return max(room(self.model) // self.shapes(X).entries, 1)

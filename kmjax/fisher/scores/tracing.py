@@ -5,7 +5,6 @@ leaf that is then used only through its factors is never computed.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +14,8 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
-from kmjax._runtime.policy import policy
 from kmjax._runtime.precision import floats
 from kmjax._runtime.programs import CALLS, bind, carried_operands, opened
-from kmjax.data.calling import equations
 from kmjax.data.points import Points
 from kmjax.fisher.model import Model
 from kmjax.fisher.scores.outers import Outer, settled
@@ -40,20 +37,6 @@ def factored_scores(
     log_probs, scores = jax.vmap(_of_one_point, (None, 0, None))(model, X, gain)
     is_long = lambda record: compact and Scores((record,)).entries >= record.size
     return log_probs, Scores(tuple(Dense(x.matrix()) if is_long(x) else x for x in scores.records))
-
-
-def rows_per_pass(model: Model, X: Points, entries: int) -> int:
-    """How many points like `X` to score at a time, if each keeps so many `entries`.
-
-    A large model takes more, since each pass reads all its weights.
-    """
-    point = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), X)
-    steps = equations(jax.make_jaxpr(model.log_prob)(point).jaxpr)
-    layers = (x for x in steps if x.primitive.name in ("dot_general", "conv_general_dilated"))
-    results: list[Any] = [step.outvars[0].aval for step in layers]
-    activations = sum(math.prod(x.shape) for x in results)
-    room = max(policy().pass_entries, model.size // 2)
-    return min(max(room // (entries + activations), 1), policy().tile_rows)
 
 
 @jax.jit
