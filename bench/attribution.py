@@ -25,7 +25,7 @@ REPEATS = 3
 # The number of models that one `vmap` trains.
 GROUP = 8
 # The dampings to choose from, as shares of the mean diagonal entry of the information.
-SHARES = 0.001, 0.01, 0.1, 1.0, 10.0, 100.0
+SHARES = 0.0001, 0.001, 0.01, 0.1, 1.0, 10.0, 100.0
 RESAMPLES = 1000
 
 

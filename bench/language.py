@@ -111,8 +111,6 @@ def everything(n=32, queries=4, structures=("Identity", "diagonal", "kronecker",
 LAYERS, WIDTH, HEADS, WORDS, LENGTH = 4, 256, 4, 2048, 64
 # This is about a tenth of the mean diagonal entry of the small GPT's information.
 SMALL_DAMPING = 3e-3
-# Close eigenvalues make the bases of EK-FAC sensitive: float32 eigenvectors move scores by 1-2%.
-KRONECKER_TOLERANCE = 2e-2
 # kronfluence's batch of training sequences.
 BATCH = 16
 
@@ -243,7 +241,7 @@ def kronecker(n=512, queries=32) -> list[Row]:
                 f"GPT of {LAYERS} layers and width {WIDTH}, EK-FAC of the MLP matrices, {n} x "
                 f"{queries} sequences of {LENGTH} tokens, {stage}",
                 {"kmjax": kmjax_kronecker, "kronfluence": kronfluence},
-                tolerance=KRONECKER_TOLERANCE,
+                tolerance=2e-3,
                 weights=weights,
                 n=n,
                 queries=queries,

@@ -4,14 +4,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kmjax._runtime.precision import in_float64
 from kmjax._runtime.transforms import full_precision
 
 # Eigenvalues within this many roundings of the largest are taken as equal.
 _SAME_EIGENVALUE = 16
 
 
+@in_float64
 def eigenvectors(C: Array) -> tuple[Array, Array]:
-    """The eigenvalues, and the eigenvectors as columns. There are no derivatives."""
+    """The eigenvalues, and the eigenvectors as columns. There are no derivatives.
+
+    In float32, the vectors of close eigenvalues would be wrong by a percent.
+    """
     return jnp.linalg.eigh(jax.lax.stop_gradient(jnp.nan_to_num(C)), symmetrize_input=False)
 
 

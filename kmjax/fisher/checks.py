@@ -80,7 +80,7 @@ def examine(problem: Problem, measure: Measure, moments: Moments, summary: Summa
         checks += shift_checks(problem, measure, summary.variances)
     if measure.rule is not None and problem.normalized and measure.groups == 1:
         checks.append(_no_missed_mode(problem, measure, measure.rule))
-    mean_score = jnp.sqrt(summary.mean_squares.max())
+    mean_score = None if summary.mean_squares is None else jnp.sqrt(summary.mean_squares.max())
     return Findings(summary.rank.astype(float), measure.log_mass, mean_score, error, tuple(checks))
 
 
@@ -143,6 +143,7 @@ def _zero_mean(
     problem: Problem, measure: Measure, moments: Moments, summary: Summary, error: Array
 ) -> Check:
     """The score has mean zero. Its whitened mean has no unit."""
+    assert summary.mean_squares is not None
     square, degrees = summary.mean_squares.max(), summary.degrees
     raw = jnp.nan_to_num(
         jnp.sum(moments.means**2, axis=1).max() / summary.variances.sum(), posinf=0

@@ -30,6 +30,7 @@ class Diagnosis:
         mass: the integral or sum of the density, 1 unless a constant was dropped. For
             `Conditional`, that of the covariate where it is farthest from 1.
         mean_score: the length of the mean score in standard deviations, 0 for a regular model.
+            Kronecker factors of data do not give it.
         rank: the number of directions in theta that have information.
         error: the estimated relative error of the kernel. For n draws or data it is
             `sqrt((rank + 1) / n)`, which is right for Normal scores.

@@ -156,7 +156,7 @@ class Model(Keeps16Bits):
         return X
 
     def _takes_as_indices(self, X: Points) -> bool:
-        """Whether all padded values are whole numbers, and the log-density refuses them as floats."""
+        """Whether all padded values are whole numbers that the log-density refuses as floats."""
         sequences = filter(is_padded, jax.tree.leaves(X, is_leaf=is_padded))
         if any(map(eqx.is_inexact_array, jax.tree.leaves([x.values for x in sequences]))):
             return False

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from kmjax._linalg.products import row_products
 from kmjax._linalg.special import polar
 from kmjax.data.batches import Batch
 from kmjax.plans.base import FEATURES, Plan, Traits
@@ -18,7 +19,7 @@ class Features(Plan):
     def block(self, A: Array, B: Array) -> Array:
         if A.shape[1] != B.shape[1]:
             raise ValueError(f"The two batches have {A.shape[1]} and {B.shape[1]} features.")
-        return A @ B.T
+        return row_products(A, B)
 
     def diagonal(self, A: Array) -> Array:
         return jnp.sum(A * A, axis=1)

@@ -258,3 +258,11 @@ def test_the_scores_are_never_held_and_a_huge_information_is_refused():
     k = km.Fisher(lambda W, x: jnp.tanh(x @ W).sum(), np.zeros((1000, 1000)), km.Identity())
     memory = jax.jit(km.gram).lower(k, np.zeros((500, 1000))).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 500 * 10**6 * 8 / 50
+
+
+@pytest.mark.parametrize("n", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_few_long_scores_are_summed_accurately(float32, n):
+    x = np.exp(2 * RNG.normal(size=(n, 2_000_000))).astype("float32")
+    k = km.Fisher(jnp.vdot, np.zeros(2_000_000, "float32"), km.Identity())
+    for kernel in k, km.Linear():
+        assert_close(km.gram(kernel, x), np.inner(x.astype(float), x.astype(float)), 1e-5)

@@ -44,6 +44,14 @@ def compare(fn):
         assert_allclose(process_allgather(ours, tiled=True), expected, atol=1e-8)
 
 
+def influences(structure, mesh):
+    W, data = np.cos(np.arange(1200.0) ** 2).reshape(3, 400), km.Stream([X[:22], X[22:]])
+    network = lambda W, x: jnp.tanh(x @ W).sum()
+    options = {"structure": structure, "damping": km.Relative(1.0)}
+    k = km.freeze(km.Fisher(network, W, km.Empirical(data), **options), mesh=mesh)
+    return km.nearest(k, X[:2] + 1, data, top=3, mesh=mesh), km.diag(k, data, mesh=mesh)
+
+
 compare(lambda mesh: km.gram(k, X, mesh=mesh))
 compare(lambda mesh: km.gram(km.freeze(fisher, mesh=mesh), X))
 compare(lambda mesh: jax.value_and_grad(lambda k: v @ km.matvec(k, X, v, mesh=mesh))(k))
@@ -53,6 +61,8 @@ assert km.gram(k, X[:40], mesh=mesh).addressable_shards[0].data.shape == (40 // 
 if not sys.argv[1:]:
     compare(lambda mesh: km.gram(k, X[:1], X, mesh=mesh))
     compare(lambda mesh: jax.grad(lambda k: km.gram(k, X, mesh=mesh).sum())(fisher).theta)
+    for structure in "kronecker", "full":
+        compare(functools.partial(influences, structure))
     assert (
         "all-reduce" in jax.jit(lambda k: km.freeze(k, mesh=mesh)).lower(fisher).compile().as_text()
     )

@@ -44,7 +44,8 @@ class Summary(NamedTuple):
 
     Attributes:
         variances: the diagonal of I, and 0 for a parameter whose score is only round-off.
-        mean_squares: `m' (I + d)^+ m` for each mean score m that `finish` was given.
+        mean_squares: `m' (I + d)^+ m` for each mean score m that `finish` was given. For data,
+            it may be left out.
         rank: that of `I + d`.
         degrees: the trace of `I (I + d)^+`, which is the rank of I if d is 0.
         roundoff: the largest share of round-off in a whitened score.
@@ -54,7 +55,7 @@ class Summary(NamedTuple):
     """
 
     variances: Array
-    mean_squares: Array
+    mean_squares: Array | None
     rank: Array
     degrees: Array
     roundoff: Array

@@ -217,6 +217,11 @@ class ByKronecker(_KeepsAllFactors):
             for x, sums, rotation in zip(values, state.diagonals, state.rotations, strict=True)
         ]
         summary = diagonal_summary(metric.blocks, state.diagonals, metric.split(means))
+        if rows.measure.kind == "data":
+            # No check reads it, and it would take two more copies of the weights.
+            summary = summary._replace(mean_squares=None)
+        if self.damped:
+            summary = summary._replace(rank=jnp.where(damping > 0, rows.model.size, 0))
         return metric, summary._replace(variances=jnp.concatenate(variances), checks=tuple(checks))
 
     def moving(self, metric: Any, rows: Rows, damping: Array) -> Metric:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._linalg.distances import row_distances
+from kmjax._linalg.products import row_products
 from kmjax._runtime.policy import policy
 from kmjax._runtime.precision import floats
 from kmjax._runtime.tiling import count, map_tiles
@@ -43,8 +44,8 @@ def products(a: Record, b: Record, scale: Array) -> Array:
                 limit = max(policy().strip_entries // max(pairs, 1), 256 // a.positions, 1)
                 return scale**2 * map_tiles(lambda x: term_products(x, b.terms), a.terms, limit)
     if scale.ndim == 0:
-        return scale**2 * _by_strips(_inner, a, b, None)
-    return _by_strips(_inner, a, b, scale)
+        return scale**2 * _by_strips(row_products, a, b, None)
+    return _by_strips(row_products, a, b, scale)
 
 
 def squared_distances(a: Record, b: Record, scale: Array) -> Array:
@@ -56,11 +57,6 @@ def squared_distances(a: Record, b: Record, scale: Array) -> Array:
         if is_one_matrix and a.is_outer_product and b.is_outer_product:
             return scale**2 * _between_outer_products(a, b)
     return scale**2 * _by_strips(row_distances, a, b, None)
-
-
-def _inner(A: Array, B: Array) -> Array:
-    """On a CPU the second operand of a matmul is repacked, which dominates if its rows are long."""
-    return jnp.inner(A, B) if len(A) >= len(B) else jnp.inner(B, A).T
 
 
 def _by_strips(

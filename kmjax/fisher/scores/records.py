@@ -38,10 +38,6 @@ class Dense(eqx.Module):
     def matrix(self) -> Array:
         return self.values
 
-    def bound(self) -> Array:
-        """A number for each point that is finite if its scores are."""
-        return jnp.sum(self.values**2, axis=1)
-
     def squares(self, scale: Array) -> Array:
         """The sum of each point's squared entries, times one scale or one for each entry."""
         return jnp.sum((floats(self.values) * scale) ** 2, axis=1)
@@ -191,11 +187,6 @@ class Factored(eqx.Module):
         stack, left, _ = self.layout.shape
         return self.layout.flat(self.strip(Strip(0, stack, 0, left, jnp.ones(left, bool))))
 
-    def bound(self) -> Array:
-        return total(
-            jnp.sum(squared_norms(a) * squared_norms(b), axis=(1, 2)) for a, b in self.terms
-        )
-
     def squares(self, scale: Array) -> Array:
         if scale.ndim == 0 and self.pair_cost(self) <= self.size * (self.positions + TRAFFIC):
 
@@ -275,7 +266,8 @@ class Scores(eqx.Module):
         return jnp.concatenate([record.matrix() for record in self.records], axis=1)
 
     def are_finite(self) -> Array:
-        return jnp.isfinite(total(record.bound() for record in self.records))
+        arrays = filter(eqx.is_inexact_array, jax.tree.leaves(self))
+        return jnp.isfinite(total(x.sum(axis=range(1, x.ndim)) for x in arrays))
 
     def squares(self) -> Array:
         return total(record.squares(jnp.ones(())) for record in self.records)

@@ -88,8 +88,7 @@ class Model(eqx.Module):
                 f"The model takes one text of up to {self.config.context} tokens, got shape "
                 f"{tokens.shape}. For a batch, use jax.vmap."
             )
-        is_real, positions = jnp.asarray(prefixes.tokens.mask), jnp.arange(len(tokens))
-        return forward(self.config, self._with(theta), tokens, is_real, positions)[0]
+        return forward(self.config, self._with(theta), tokens, jnp.arange(len(tokens)))[0]
 
     def draw_labels(self, key: Array, theta: Weights, prefixes: Prefixes) -> Padded:
         """A label from the model for each real prefix of one text, in one pass.
@@ -150,9 +149,7 @@ def _draw_text(model: Model, batch: Prefixes, key: Array, theta: Weights) -> Tex
 
     def step(state: tuple[Array, Cache], position: Array) -> tuple[Any, Any]:
         token, cache = state
-        logits, cache = forward(
-            config, weights, token[None], jnp.ones(1, bool), position[None], cache
-        )
+        logits, cache = forward(config, weights, token[None], position[None], cache)
         drawn = jax.random.categorical(keys[position + 1], logits[0]).astype(token.dtype)
         label = jnp.where(is_scored[position], drawn, jnp.roll(given, -1)[position])
         return (label, cache), (token, label)

@@ -112,7 +112,6 @@ def forward(
     config: Config,
     weights: Weights,
     tokens: Array,
-    is_real: Array,
     positions: Array,
     cache: Cache | None = None,
 ) -> tuple[Array, Cache]:
@@ -122,12 +121,8 @@ def forward(
     from 0. The logits are in float32 at least.
     """
 
-    # Kronecker factors sum a matrix's inputs over all positions, so padding must give it zeros.
-    def masked(x: Array) -> Array:
-        return jnp.where(is_real[:, None], x, 0)
-
     def linear(name: str, x: Array) -> Array:
-        return masked(x) @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+        return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
     normalize = functools.partial(_normalize, config, weights)
     embedding = weights["wte.weight"]
@@ -143,6 +138,6 @@ def forward(
         x += linear(f"h.{i}.attn.c_proj", _attend(queries, keys, values, positions))
         inner = linear(f"h.{i}.mlp.c_fc", normalize(f"h.{i}.ln_2", x))
         x += linear(f"h.{i}.mlp.c_proj", jax.nn.gelu(inner, approximate=True))
-    x = masked(normalize("ln_f", x))
+    x = normalize("ln_f", x)
     # GPT-2's logits lie near -100, where neighbouring bfloat16 numbers are 0.5 apart.
     return jnp.einsum("td,vd->tv", x, embedding, preferred_element_type=_sum_type(x)), updated
