@@ -15,7 +15,7 @@ from kmjax._runtime.precision import epsilon, is_single
 from kmjax._runtime.tiling import pairwise, take
 from kmjax._runtime.transforms import any_mapped, tangent_only
 
-_FUSED_DIMENSIONS = 8  # up to here, direct differences cost no more than writing the result
+DIRECT_DIMENSIONS = 8  # up to here, direct differences cost no more than writing the result
 _SMALL = 2**19  # below this n x m x d, the matmul does not repay its compile time
 _MIRRORED = 512  # from this dimension, half a matmul in tiles beats a whole one on a CPU
 
@@ -47,7 +47,7 @@ def reduce_coordinates(
     `term` is elementwise, and each of `params` is one number or one per coordinate.
     """
     dim = A.high.shape[1]
-    if not 0 < dim <= _FUSED_DIMENSIONS:
+    if not 0 < dim <= DIRECT_DIMENSIONS:
         reduce = jnp.prod if product else jnp.sum
         return pairwise(lambda a, b: reduce(term(difference(a, b), *params)), A, B)
     transpose: Callable[[Array], Array] = jnp.transpose
@@ -97,7 +97,7 @@ def squared_distances(
         unsafe = any_mapped(~(peak - fallen <= tolerance * peak))
 
     fixed = jax.lax.stop_gradient
-    if dim <= _FUSED_DIMENSIONS:
+    if dim <= DIRECT_DIMENSIONS:
         value = direct(*fixed((A, B, scale)))
     else:
         # r^2 f'(r^2) < 0.4 f(0) for every profile f that is valid in all dimensions.

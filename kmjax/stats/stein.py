@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax._linalg.distances import Coordinates, difference, squared_distances
+from kmjax._linalg.distances import DIRECT_DIMENSIONS, Coordinates, difference, squared_distances
 from kmjax._runtime.checks import checked
 from kmjax._runtime.holding import Held
 from kmjax._runtime.policy import rows_per_tile
@@ -22,9 +22,6 @@ from kmjax.params.domains import parameters, reference
 from kmjax.params.printing import call
 from kmjax.plans.base import Embedding, Plan, RowMap, Traits
 from kmjax.plans.stationary import Radial
-
-# Up to this many coordinates, direct differences cost about as much as a matmul.
-_DIRECT_DIMENSIONS = 8
 
 
 class Stein(Kernel):
@@ -152,7 +149,7 @@ class _OfRadial(_OfAny):
 
 def _paired_differences(s: Coordinates, g: Array, t: Coordinates, h: Array) -> Array:
     """The matrix of `(g - h)'(s - t)`."""
-    if g.shape[1] <= _DIRECT_DIMENSIONS:
+    if g.shape[1] <= DIRECT_DIMENSIONS:
         pair = lambda a, b: sum(jnp.unstack((a[1] - b[1]) * difference(a[0], b[0])), jnp.zeros(()))
         return pairwise(pair, (s, g), (t, h))
     centre = Coordinates(jax.lax.stop_gradient(jnp.nan_to_num(t.high[:1]).sum(axis=0)))
