@@ -16,7 +16,7 @@ from kmjax._runtime.devices import spread_over
 from kmjax._runtime.editions import review
 from kmjax._runtime.holding import Static, nodes
 from kmjax._runtime.operations import float64_operation, operation
-from kmjax._runtime.precision import in_working_precision
+from kmjax._runtime.precision import Unrounded, Wide, in_working_precision, rounded, spelled_out
 from kmjax.data.batches import Batch, match, single
 from kmjax.params.domains import POSITIVE, check_concrete, hyperparameter, require_domains, unwrap
 from kmjax.params.printing import construction
@@ -64,6 +64,16 @@ class Kernel(eqx.Module):
 
     def __deepcopy__(self, memo: Any) -> "Kernel":
         return self  # A kernel is immutable, and copies of its leaves would forget their digits.
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The digits beside a leaf belong to this process, so a pickle must spell them out.
+        is_whole = lambda x: isinstance(x, Kernel | Wide)
+        return jax.tree.map(spelled_out, vars(self), is_leaf=is_whole)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restored = lambda x: rounded(x.value) if isinstance(x, Unrounded) else x
+        is_whole = lambda x: isinstance(x, Kernel | Wide)
+        vars(self).update(jax.tree.map(restored, state, is_leaf=is_whole))
 
     def __repr__(self) -> str:
         return construction(self)

@@ -10,6 +10,7 @@ hyperparameters.
 """
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator
@@ -96,6 +97,20 @@ def rounded(x: Any) -> Array:
 def unrounded(x: T) -> T | np.ndarray:
     """What `rounded` made `x` from, in float64, or else `x` itself."""
     return _unrounded.get(id(x), x)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unrounded:
+    """A hyperparameter in a pickle, with the digits that `rounded` is to remember again."""
+
+    value: np.ndarray
+
+
+def spelled_out(leaf: T) -> T | Unrounded:
+    """A leaf for a pickle, which would lose its float64 digits in a process that has x64 off."""
+    if not isinstance(leaf, Array) or is_traced(leaf) or unrounded(leaf).dtype != np.float64:
+        return leaf
+    return Unrounded(np.asarray(unrounded(leaf)))
 
 
 def with_all_digits(leaf: Any) -> Any:

@@ -15,24 +15,22 @@ from kmjax._linalg.arithmetic import Scaled, Separation
 from kmjax._linalg.distances import Coordinates, difference, reduce_coordinates, row_distances
 from kmjax._linalg.special import magnitude, polar
 from kmjax._runtime.checks import require
-from kmjax._runtime.holding import Held, pin, release
+from kmjax._runtime.holding import release
 from kmjax._runtime.precision import USE_X64, epsilon, is_single, rounded, unrounded
 from kmjax._runtime.tiling import pairwise, take
-from kmjax._runtime.transforms import concrete, nan_unless, safe_sqrt, tangent_only
+from kmjax._runtime.transforms import nan_unless, safe_sqrt, tangent_only
 from kmjax.data.batches import Batch
 from kmjax.data.points import coordinates, vectors
 from kmjax.kernel import Kernel, as_kernel
+from kmjax.kernels.digits import Digits, WithDigits, has_digits, high_and_low
 from kmjax.kernels.radial import require_order, require_single
-from kmjax.params.domains import POSITIVE, REAL, hyperparameter, number, reference, unwrap
+from kmjax.params.domains import POSITIVE, REAL, hyperparameter, reference
 from kmjax.params.printing import call
 from kmjax.plans.base import Embedding, Plan, Traits
 from kmjax.plans.combined import Sum
 from kmjax.plans.weighted import Weighted
 
-# Both are shares of a change point's width. A location that rounding has moved by more than the
-# first keeps its digits. One without them is refused where the spacing of floats is above the
-# second.
-_HARMLESS_SHIFT = 1e-4
+# A change point without its digits is refused where floats are this share of its width apart.
 _COARSEST_SPACING = 0.1
 
 
@@ -153,15 +151,13 @@ def _arc_cosine(order: int, near: Array, far: Array) -> Array:
     return smooth(near, far)
 
 
-class ChangePoint(Kernel):
-    """`digits` is the location as it was rounded and what that lost, where the loss matters."""
-
+class ChangePoint(WithDigits):
     before: Kernel
     after: Kernel
     column: int | None = eqx.field(static=True)
     location: Array = hyperparameter(REAL)
     width: Array = hyperparameter(POSITIVE)
-    digits: Held = reference(default=None)
+    digits: Digits | None = reference(init=False, default=None, repr=False)
 
     def __check_init__(self) -> None:
         require_single(self, "location")
@@ -171,27 +167,27 @@ class ChangePoint(Kernel):
         column = {} if self.column is None else {"column": self.column}
         return call("change_point", self.before, self.after, self.location, self.width, **column)
 
+    def _fine_value(self) -> Any:
+        return self.location
+
     def exact_location(self) -> Any:
         """`location` with its mark, and with the lost digits where `unrounded` finds them."""
         if self.digits is None:
             return self.location
-        high, low = np.asarray(release(self.digits), np.float64)
-        return jax.tree.map(lambda x: rounded(high + low) if x == high else x, self.location)
+        high, low = np.asarray(release(self.digits).rows, np.float64)
+        is_copy = lambda x: unrounded(x).dtype == np.float32 and x == high
+        return jax.tree.map(lambda x: rounded(high + low) if is_copy(x) else x, self.location)
 
     def _plan(self) -> Plan:
-        if self.digits is None:
-            location = Coordinates(self.location)
-            require(
-                jnp.abs(self.location) * epsilon() <= _COARSEST_SPACING * self.width,
-                "change_point's location {:.10g} is rounded too coarsely for its width of {:.3g}. "
-                f"Subtract an offset from it and from the data. {USE_X64 if is_single() else ''}",
-                self.location,
-                self.width,
-            )
-        else:
-            # Once an update has moved the location, the lost digits no longer belong to it.
-            high, low = release(self.digits)
-            location = Coordinates(self.location, jnp.where(self.location == high, low, 0))
+        is_fine = jnp.abs(self.location) * epsilon() <= _COARSEST_SPACING * self.width
+        require(
+            is_fine | has_digits(self.location, self.digits),
+            "change_point's location {:.10g} is rounded too coarsely for its width of {:.3g}. "
+            f"Subtract an offset from it and from the data. {USE_X64 if is_single() else ''}",
+            self.location,
+            self.width,
+        )
+        location = high_and_low(self.location, self.digits)
         gate = lambda k, slope: _Gate(k._plan(), location, slope / self.width, self.column)
         return Sum((gate(self.before, -1), gate(self.after, 1)))
 
@@ -219,18 +215,4 @@ def change_point(
 
     Points with several coordinates need the `column` that is x.
     """
-    location, width = number(location), number(width)
-    digits = _digits(unwrap(location), unwrap(width))
-    return ChangePoint(as_kernel(before), as_kernel(after), column, location, width, digits)
-
-
-def _digits(location: Array, width: Array) -> Held:
-    high, scale = concrete(location), concrete(width)
-    if high is None or high.ndim or not np.isfinite(high):
-        return None
-    low = np.asarray(unrounded(location), np.float64) - high
-    scale = np.zeros(()) if scale is None else scale.min()
-    is_fine = abs(high) * epsilon() <= _COARSEST_SPACING * scale
-    if is_fine and abs(low) <= _HARMLESS_SHIFT * scale:
-        return None
-    return pin(np.array([high, low], high.dtype))
+    return ChangePoint(as_kernel(before), as_kernel(after), column, location, width)

@@ -12,28 +12,34 @@ from jax import Array
 from kmjax._linalg.distances import Coordinates, squared_distances
 from kmjax._linalg.monomials import outer
 from kmjax._linalg.special import one_minus_sinc, sinc
-from kmjax._runtime.precision import float_type, in_float32
+from kmjax._runtime.precision import float_type, in_float32, rounded, unrounded
 from kmjax._runtime.transforms import tangent_only
 from kmjax.data.batches import Batch
 from kmjax.kernel import Kernel
+from kmjax.kernels.digits import Digits, WithDigits, high_and_low
 from kmjax.kernels.phases import angles, angles_of_period
 from kmjax.kernels.radial import RBF
-from kmjax.params.domains import NON_NEGATIVE, POSITIVE, Mark, hyperparameter, unwrap
+from kmjax.params.domains import NON_NEGATIVE, POSITIVE, Mark, hyperparameter, reference, unwrap
 from kmjax.plans.base import Plan, Traits, Waves
 from kmjax.plans.stationary import PositiveStationary, Separable
 
 
-class Cosine(Kernel):
+class Cosine(WithDigits):
     """`cos(frequency * (s - t))`, multiplied over the coordinates. It has `2^d` features."""
 
     frequency: Array = hyperparameter(NON_NEGATIVE, default=1.0)
+    digits: Digits | None = reference(init=False, default=None, repr=False)
+
+    def _fine_value(self) -> Any:
+        return self.frequency
 
     def _plan(self) -> Plan:
-        return _Cosine(self.frequency)
+        return _Cosine(*high_and_low(self.frequency, self.digits))
 
 
 class _Cosine(Separable):
     frequency: Array
+    lost: Array | None
 
     @property
     def traits(self) -> Traits:
@@ -41,13 +47,13 @@ class _Cosine(Separable):
 
     def operands(self, A: Coordinates, B: Coordinates) -> tuple[Any, ...]:
         on_circle = lambda angle: Coordinates(jax.lax.complex(jnp.cos(angle), jnp.sin(angle)))
-        return tuple(on_circle(angles(side, B, self.frequency)) for side in (A, B))
+        return tuple(on_circle(angles(side, B, self.frequency, self.lost)) for side in (A, B))
 
     def drop(self, u: Array, *params: Array) -> Array:
         return (jnp.square(u.real) + jnp.square(u.imag)) / 2
 
     def features(self, A: Coordinates) -> Array:
-        angle = angles(A, Coordinates(jnp.zeros_like(A.high)), self.frequency)
+        angle = angles(A, Coordinates(jnp.zeros_like(A.high)), self.frequency, self.lost)
         return functools.reduce(outer, jnp.stack([jnp.cos(angle.T), jnp.sin(angle.T)], axis=2))
 
     def frequencies(self, key: Array, shape: tuple[int, int]) -> Array:
@@ -84,19 +90,24 @@ class _Sinc(Separable):
         return jax.random.uniform(key, shape, jnp.float32, minval=-1) * self.frequency
 
 
-class Periodic(Kernel):
+class Periodic(WithDigits):
     """`exp(-2 sum(sin(pi (s - t) / period)^2 / lengthscale^2))`, summed over the coordinates."""
 
     lengthscale: Array = hyperparameter(POSITIVE, default=1.0)
     period: Array = hyperparameter(POSITIVE, default=1.0)
+    digits: Digits | None = reference(init=False, default=None, repr=False)
+
+    def _fine_value(self) -> Any:
+        return self.period
 
     def _plan(self) -> Plan:
-        return _Periodic(self.lengthscale, self.period)
+        return _Periodic(self.lengthscale, *high_and_low(self.period, self.digits))
 
 
 class _Periodic(PositiveStationary):
     lengthscale: Array
     period: Array
+    lost: Array | None
 
     @property
     def traits(self) -> Traits:
@@ -105,7 +116,7 @@ class _Periodic(PositiveStationary):
     def logs(self, A: Coordinates, B: Coordinates) -> Array:
         # An RBF of the points wound onto circles needs no sine for each pair.
         on_circle = lambda angle: Coordinates(jnp.hstack([jnp.cos(angle), jnp.sin(angle)]))
-        a, b = (on_circle(angles_of_period(side, B, self.period)) for side in (A, B))
+        a, b = (on_circle(angles_of_period(side, B, self.period, self.lost)) for side in (A, B))
         scale = jnp.tile(jnp.broadcast_to(1 / self.lengthscale, A.high.shape[1]), 2)
         return -0.5 * squared_distances(a, b, scale)
 
@@ -138,7 +149,8 @@ def _components(values: Any, name: str) -> list[Any]:
     if not np.ndim(unwrap(values)):
         raise ValueError(f"{name} needs an entry for each component, got one number.")
     if isinstance(values, Mark):
-        return [jax.tree.map(lambda x, i=i: x[i], values) for i in range(len(values.value))]
+        entries = unrounded(values.value)
+        return [jax.tree.map(lambda _, x=x: rounded(x), values) for x in entries]
     return list(values)
 
 

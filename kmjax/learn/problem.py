@@ -13,6 +13,7 @@ from jax import Array
 from kmjax._runtime.operations import float64_operation, operation
 from kmjax._runtime.precision import Wide, float_type, rounded, to_device, with_all_digits
 from kmjax.kernel import Kernel
+from kmjax.kernels.digits import renew_digits
 from kmjax.learn.free import (
     MARGIN,
     bounds,
@@ -111,7 +112,7 @@ class Problem(abc.ABC):
             for leaf, value in zip(leaves(self.arrays), values, strict=True)
         ]
         arrays = jax.tree.unflatten(jax.tree.structure(self.arrays), kept)
-        return eqx.combine(arrays, self.space.rest)
+        return renew_digits(eqx.combine(arrays, self.space.rest))
 
     def on_device(self, x: np.ndarray | float) -> Array:
         with np.errstate(over="ignore"):

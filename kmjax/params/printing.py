@@ -60,8 +60,8 @@ def call(name: str, /, *args: Any, **keywords: Any) -> str:
 def construction(x: eqx.Module) -> str:
     """The call of a module's class, in its constructor's order and without unused options."""
     parameters = inspect.signature(type(x).__init__).parameters
-    given = (f for f in dataclasses.fields(x) if f.name in parameters or "static" not in f.metadata)
-    fields = {f.name: getattr(x, f.name) for f in given}
+    is_shown = lambda f: f.name in parameters or (f.repr and "static" not in f.metadata)
+    fields = {f.name: getattr(x, f.name) for f in filter(is_shown, dataclasses.fields(x))}
     values = {name: fields[name] for name in parameters if name in fields} | fields
 
     def unused(name: str, value: Any) -> bool:

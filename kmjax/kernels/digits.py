@@ -1,0 +1,101 @@
+"""Kernels with a hyperparameter that float32 is too coarse for: a period, or a place in time.
+
+The digits that rounding loses travel beside it as one more leaf, which is never trained. A leaf
+passes through the user's own `jit`, and leaves the structure of the kernel the same for all values.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kmjax._linalg.distances import Coordinates
+from kmjax._runtime.holding import decode, pin
+from kmjax._runtime.precision import is_single, to_device, unrounded
+from kmjax._runtime.transforms import is_traced
+from kmjax.data.fields import Unusable
+from kmjax.kernel import WithSetUp, replace_all, set_up
+
+T = TypeVar("T")
+
+
+class Digits(Unusable):
+    """Two `rows`: a value as it was rounded to float32, and what that lost.
+
+    The value is stored with all its digits, so files pass over this, as over all that is unusable.
+    """
+
+
+def _only_array(value: Any) -> Any:
+    """The array of a hyperparameter, which may be marked or pinned."""
+    return jax.tree.leaves(decode(value))[0]
+
+
+def _rows(value: Any) -> np.ndarray:
+    if is_traced(value):
+        return np.zeros((2, *value.shape), np.float32)
+    given = np.asarray(unrounded(value), np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        high = given.astype(np.float32)
+        return np.array([high, given - high], np.float32)
+
+
+def _digits(rows: np.ndarray) -> Digits:
+    return Digits(to_device(rows), "These are the last digits of a hyperparameter.")
+
+
+def digits_of(value: Any) -> Digits | None:
+    """The digits of a hyperparameter, if the working precision needs them."""
+    return _digits(_rows(_only_array(value))) if is_single() else None
+
+
+def has_digits(value: Array, digits: Digits | None) -> Array:
+    """For each entry, whether the digits belong to it. After an update they no longer do."""
+    if digits is None or digits.rows.shape[1:] != value.shape:
+        return jnp.zeros(value.shape, bool)
+    high, low = digits.rows
+    return (value == high) & (jnp.abs(low) <= np.finfo(np.float32).eps * jnp.abs(high))
+
+
+def high_and_low(value: Array, digits: Digits | None) -> Coordinates:
+    """A hyperparameter inside an operation, and what its rounding lost."""
+    if digits is None or digits.rows.shape[1:] != value.shape:
+        return Coordinates(value)
+    low = jnp.where(has_digits(value, digits), digits.rows[1], 0)
+    return Coordinates(value, jax.lax.stop_gradient(low))
+
+
+class WithDigits(WithSetUp):
+    """A kernel whose field `digits` follows the hyperparameter that `_fine_value` gives."""
+
+    def _fine_value(self) -> Any:
+        raise NotImplementedError
+
+    def __check_init__(self) -> None:
+        object.__setattr__(self, "digits", digits_of(self._fine_value()))
+
+    def _set_up(self) -> Self:
+        return self._renewed(set_up)
+
+    def _renewed(self, renew_parts: Callable[[Any], Any]) -> Self:
+        """The kernel with the digits of its present value, which `fit` or `load` may have set."""
+        parts, structure = jax.tree.flatten(self, is_leaf=lambda x: x is not self)
+        kernel = jax.tree.unflatten(structure, renew_parts(parts))
+        value, old = _only_array(self._fine_value()), jax.tree.leaves(decode(kernel.digits))
+        if is_traced((value, old)) or not (old or is_single()):
+            return kernel
+        # A copy of a float32 value has forgotten its digits, but the old ones still hold for it.
+        rows, is_copy = _rows(value), np.asarray(unrounded(value)).dtype == np.float32
+        compared = slice(1 if is_copy else 2)
+        if not old or not np.array_equal(rows[compared], np.asarray(old[0])[compared]):
+            is_pinned = not jax.tree.leaves(self._fine_value())
+            object.__setattr__(kernel, "digits", pin(_digits(rows)) if is_pinned else _digits(rows))
+        return kernel
+
+
+def renew_digits(tree: T) -> T:
+    """`tree` with the digits of each kernel in it brought up to date."""
+    return replace_all(tree, WithDigits, lambda k: k._renewed(renew_digits))

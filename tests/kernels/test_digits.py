@@ -1,0 +1,91 @@
+"""Periods, frequencies and locations keep their float64 digits in a float32 program."""
+
+import pickle
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import expit
+
+import kmjax as km
+
+pytestmark = pytest.mark.usefixtures("float32")
+slow = lambda *case: pytest.param(*case, marks=pytest.mark.slow)
+T = np.array([0, 0.03, 777.7, 1e6, 1e6 + 0.04])
+U = T[:, None] - T
+periodic = lambda period: np.exp(-2 * np.sin(np.pi * U / period) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (lambda: km.Periodic(1, 0.1), periodic(0.1)),
+        (lambda: km.Cosine(km.Positive(2 * np.pi / 3)), np.cos(2 * np.pi / 3 * U)),
+        slow(lambda: km.Sinc(0.1), np.sinc(0.1 * U / np.pi)),
+        slow(lambda: km.freeze(km.Periodic(1, km.Fixed([1 / 3]))), periodic(1 / 3)),
+        slow(
+            lambda: km.spectral_mixture([1, 2], km.Positive([0.1, 7.7]), [1e12, 1e12]),
+            np.cos(0.1 * U) + 2 * np.cos(7.7 * U),
+        ),
+    ],
+)
+def test_a_million_units_apart(build, expected):
+    k = build()
+    for same in k, pickle.loads(pickle.dumps(k)):
+        assert_allclose(km.gram(same, T), expected, atol=3e-6)
+    assert_allclose(jax.jit(lambda k: km.gram(k, T))(k), expected, atol=3e-6)
+
+
+def test_a_new_period_keeps_the_structure():
+    kernels = [km.Periodic(1, period) for period in (0.1, 0.5, np.pi)]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *kernels)
+    found = jax.vmap(lambda k: km.gram(k, T))(stacked)
+    assert_allclose(found, [periodic(period) for period in (0.1, 0.5, np.pi)], atol=3e-6)
+    assert str(kernels[0]) == "Periodic(lengthscale=1, period=0.1)"
+    assert [row.name for row in km.hyperparameters(kernels[0])] == [
+        "Periodic.lengthscale",
+        "Periodic.period",
+    ]
+
+
+@pytest.mark.slow
+def test_an_update_leaves_the_digits_behind():
+    k, gram = km.Periodic(1, 0.1), jax.jit(lambda k: km.gram(k, T))
+    replaced = eqx.tree_at(lambda k: k.period, k, jnp.float32(0.25))
+    shifted = jax.tree.map(lambda x: x + 1, km.Periodic(1e-30, 0.1))
+    for found, period in (replaced, 0.25), (shifted, float(shifted.period)):
+        assert_allclose([km.gram(found, T), gram(found)], [periodic(period)] * 2, atol=3e-6)
+
+
+@pytest.mark.slow
+def test_float64_work_adds_the_digits_once():
+    k, expected = km.Periodic(1, 0.1), np.sqrt(2 - 2 * periodic(0.1))
+    distance = lambda k: km.distance(k, T)
+    assert_allclose([distance(k), jax.jit(distance)(k)], [expected] * 2, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_fitted_and_loaded_values(tmp_path):
+    fitted = km.fit(lambda k: (k.period - 0.1) ** 2, km.Periodic(km.Fixed(1), 0.3)).params
+    assert_allclose(jax.jit(lambda k: km.gram(k, T[:3]))(fitted), periodic(0.1)[:3, :3], atol=1e-5)
+    for saved in km.Periodic(1, 0.1), km.freeze(km.Periodic(1, 0.1)):
+        km.save(tmp_path / "k.npz", saved)
+        loaded = km.load(tmp_path / "k.npz", km.Periodic())
+        assert_allclose(km.gram(loaded, T), periodic(0.1), atol=3e-6)
+
+    at, times = 1.7e9 + 90, 1.7e9 + 60 * np.arange(4)
+    start = km.change_point(km.Constant(km.Fixed(1)), km.Constant(km.Fixed(0)), 1.7e9, km.Fixed(10))
+    fitted = km.fit(lambda k: (k.location - at) ** 2, start).params
+    assert_allclose(km.diag(fitted, times), expit((at - times) / 10) ** 2, rtol=1e-3)
+
+
+def test_a_pickle_keeps_the_digits_of_any_hyperparameter():
+    with jax.enable_x64(True):
+        from_float64 = km.RBF(0.1)
+    for k in km.RBF(0.1), from_float64:
+        copy = pickle.loads(pickle.dumps(2 * k))
+        with jax.enable_x64(True):
+            assert_allclose(km.distance(copy, [0.0], [0.1]) ** 2, 4 - 4 * np.exp(-0.5), rtol=1e-14)
