@@ -15,7 +15,7 @@ _PRODUCTS = {
     *("mul", "integer_pow", "square", "pow", "shift_left", "reduce_prod", "cumprod"),
     *("dot_general", "conv_general_dilated"),
 }
-_ARITHMETIC = _PRODUCTS | {"add", "sub", "neg", "reduce_sum", "cumsum", "scatter-add"}
+ARITHMETIC = _PRODUCTS | {"add", "sub", "neg", "reduce_sum", "cumsum", "scatter-add"}
 # JAX adds or omits these steps by type, as `floor` does nothing to an integer.
 _INCIDENTAL = {
     *("convert_element_type", "broadcast_in_dim", "copy", "abs", "floor", "ceil", "round"),
@@ -136,7 +136,7 @@ def may_wrap(jaxpr: Jaxpr, inputs: list[int]) -> bool:
             factors = [np.abs(x.val).max() for x in step.invars if isinstance(x, Literal)]
             is_small = name == "mul" and any(factor <= _SMALL_FACTOR for factor in factors)
             return name in _PRODUCTS and not is_small
-        return name in _ARITHMETIC or (name == "or" and dtype == np.bool)
+        return name in ARITHMETIC or (name == "or" and dtype == np.bool)
 
     return any(map(wraps, _uses(jaxpr, inputs, own | sums)))
 

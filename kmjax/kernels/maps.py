@@ -15,6 +15,7 @@ from kmjax.algebra import Product, Sum
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.calling import apply
 from kmjax.data.fields import Table, Unusable
+from kmjax.data.integers import has_integers, require_in_range
 from kmjax.data.points import plain
 from kmjax.kernel import Kernel, as_kernel
 from kmjax.params.printing import call
@@ -27,7 +28,9 @@ def map_points(phi: Held, X: Batch) -> Batch:
     fn = release(phi)
     is_list = lambda x: isinstance(x, list)
     point = lambda x: jax.tree.map(jnp.asarray, apply(fn, x), is_leaf=is_list)
-    return as_batch(jax.vmap(point)(plain(X)))
+    if has_integers(points := plain(X)):
+        require_in_range(point, points, "the function's domain")
+    return as_batch(jax.vmap(point)(points))
 
 
 class Warp(Kernel):

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._linalg.near import uncancelled
-from kmjax._runtime.tiling import pairwise
+from kmjax._runtime.tiling import count, pairwise, take
+from kmjax._runtime.transforms import nan_unless
 from kmjax.data.batches import Batch
 from kmjax.data.calling import apply, scalar
+from kmjax.data.integers import has_integers, overflows, require_in_range
 from kmjax.data.points import Points, plain
 from kmjax.plans.base import Plan
 
@@ -20,7 +22,12 @@ class Pairwise(Plan):
     kernel: Any
 
     def embed(self, X: Batch) -> Points:
-        return plain(X)
+        if has_integers(points := plain(X)):
+            # Each point meets itself and the first. Any other pair that overflows gives NaN.
+            first = take(points, 0) if count(points) else points
+            pairs = lambda x: (self._value(x, x), self._value(x, first))
+            require_in_range(pairs, points, "the kernel's domain")
+        return points
 
     def block(self, A: Points, B: Points) -> Array:
         return pairwise(self._entry, A, B)
@@ -41,6 +48,13 @@ class Pairwise(Plan):
         return pairwise(entry, A, B) if same_form else super().squared_distances(A, B)
 
     def _entry(self, s: Points, t: Points) -> Array:
+        value = self._value(s, t)
+        if not has_integers((s, t)):
+            return value
+        is_wrong = overflows(lambda pair: self._value(*pair), (s, t))
+        return value if is_wrong is None else value * nan_unless(~is_wrong)
+
+    def _value(self, s: Points, t: Points) -> Array:
         cls = type(self.kernel)
         value = apply(cls.evaluate, s, t, given=(self.kernel,))
         return scalar(value, f"{cls.__name__}.evaluate", "Sum over the coordinates of a point.")

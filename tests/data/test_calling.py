@@ -112,3 +112,62 @@ def test_bytes_in_float64_work_in_frames_and_under_jit(precision):
         assert_allclose(jax.jit(km.gram)(k, PIXELS), K, rtol=1e-6)
     scores = km.score(lambda w, x: w @ (x * x), np.ones(3), PIXELS)
     assert_allclose(scores, REAL**2)
+
+
+LABELLED = np.array([[0, 3], [1, 100_000], [2, 1_700_000_000]])
+look_up = lambda label: jnp.array([1.0, 2.0, 3.0])[label]
+slow = lambda *case: pytest.param(*case, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("arithmetic", "row"),
+    [
+        (lambda n: n * n, 1),
+        slow(lambda n: n**3 % 7, 1),
+        slow(lambda n: (n + n) / 2e20, 2),
+        slow(lambda n: 1000 * n, 2),
+        slow(lambda n: n << 20, 1),
+        slow(lambda n: jnp.stack([n, n]) @ jnp.array([1, 1]), 2),
+        slow(lambda n: jnp.bincount(jnp.zeros(2, int), jnp.stack([n, n]), length=1)[0], 2),
+        slow(lambda n: jax.lax.scan(lambda c, _: (c * n, c), n, length=1)[0], 1),
+    ],
+)
+def test_whole_numbers_that_overflow_are_refused(float32, arithmetic, row):
+    k = km.FeatureMap(lambda x: look_up(x[0]) * arithmetic(x[1]))
+    with pytest.raises(ValueError, match=f"overflows at row {row}.*astype"):
+        km.features(k, LABELLED)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arithmetic", "expected"),
+    [
+        (lambda n: n.astype(float) ** 2, [9, 1e10, 1.7e9**2]),
+        (lambda n: jnp.where(n < 10, n * n, n - 1), [9, 99_999, 1.7e9 - 1]),
+        (lambda n: (n % 7) ** (n % 5 + 3), [3**6, 5**3, 6**3]),
+        (lambda n: n.astype(jnp.uint32) * jnp.uint32(40_503), LABELLED[:, 1] * 40_503 % 2**32),
+    ],
+)
+def test_whole_numbers_that_do_no_harm_pass(float32, arithmetic, expected):
+    k = km.FeatureMap(lambda x: look_up(x[0]) * arithmetic(x[1]))
+    assert_allclose(km.features(k, LABELLED)[:, 0], np.multiply([1, 2, 3], expected), rtol=1e-6)
+
+
+class LabelledGaps(km.Kernel):
+    def evaluate(self, s, t):
+        return look_up(s[0]) * look_up(t[0]) / (1 + (s[1] - t[1]) ** 2 / 1e9)
+
+
+@pytest.mark.slow
+def test_overflow_and_stray_indices_in_every_kind_of_function(float32):
+    log_density = lambda w, x: w[x[0]] * (x[1] * x[1])
+    for k in LabelledGaps(), km.Fisher(log_density, np.ones(2000), km.Identity()):
+        with pytest.raises(ValueError, match="overflows at row 1"):
+            km.gram(k, LABELLED)
+        assert np.isnan(jax.jit(km.gram)(k, LABELLED)).all()
+    K = km.gram(LabelledGaps(), LABELLED[:1], LABELLED[1:2])
+    assert np.isnan(K).all()
+    assert_allclose(km.gram(LabelledGaps(), [[0, 0], [1, 40_000]]), [[1, 2 / 2.6], [2 / 2.6, 4]])
+    for k in LabelledGaps(), km.warp(km.RBF(), lambda x: look_up(x[0])):
+        with pytest.raises(ValueError, match=r"row 1 lies outside the .* domain"):
+            km.gram(k, [[0, 0], [3, 0]])

@@ -1,0 +1,299 @@
+"""The checks on the whole numbers that a user's function computes from a point.
+
+JAX clamps an index that is too large, wraps a negative one, and wraps a sum or a product that
+overflows, all in silence. So the traced function is run again, with a change to each result of such
+a step. If its value changes too, the point is at fault. A label such as -100 that is masked out
+passes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
+
+from kmjax._runtime.checks import require
+from kmjax._runtime.policy import rows_per_tile
+from kmjax._runtime.precision import USE_X64, is_single
+from kmjax._runtime.tiling import count, map_tiles, take
+from kmjax._runtime.transforms import any_mapped
+from kmjax.data.calling import equations
+from kmjax.data.meaning import ARITHMETIC
+from kmjax.data.points import Points
+
+_LOOK_UPS = {"gather", "dynamic_slice"}
+# The parameter that holds the body of each kind of call.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+# A value has changed if it moves by more than this share, which round-off cannot explain.
+_LEAST_CHANGE = 1e-5
+
+
+class _Value(NamedTuple):
+    array: Any
+    from_point: bool = False  # Whether it was computed from the point.
+    unwrapped: Any = None  # An index as it was before negative entries were wrapped, if it is one.
+
+
+class _Fault(NamedTuple):
+    """One way for a step to go wrong in silence.
+
+    Attributes:
+        is_possible: whether it can happen in a program, which is quick to tell.
+        find: for each entry of a step's result, whether it happened. None if it cannot there.
+    """
+
+    is_possible: Callable[[Jaxpr], bool]
+    find: Callable[[Any, Sequence[_Value], Array], Array | None]
+
+
+def require_in_range(fn: Callable[[Points], Any], X: Points, domain: str) -> None:
+    """Fail if `fn` at a point of `X` depends on an index or an integer that is out of range.
+
+    `domain` names what a point with a stray index lies outside of.
+    """
+    if not count(X):
+        return
+    program = jax.make_jaxpr(fn)(take(X, 0))
+    messages = {
+        _STRAY_INDEX: f"The point at row {{}} lies outside {domain}: as an index, it is out of "
+        "range. Labels count from 0, and none is negative. To clamp on purpose, use jnp.clip.",
+        _OVERFLOW: "The function needs whole numbers, and its arithmetic on them overflows at row "
+        "{}. Convert those that are no index before computing, as in x.astype(float). To wrap on "
+        f"purpose, use an unsigned type.{f' {USE_X64} for 64 bits.' if is_single() else ''}",
+    }
+    for fault, message in messages.items():
+        if (bad := _affected(program, X, fault)) is not None:
+            require(~bad, message, jnp.argmax(bad))
+
+
+def overflows(fn: Callable[[Points], Any], x: Points) -> Array | None:
+    """Whether `fn` at one point depends on an integer that overflows. None if it cannot."""
+    bad = _affected(jax.make_jaxpr(fn)(x), take(x, None), _OVERFLOW)
+    return None if bad is None else bad[0]
+
+
+def has_integers(X: Points) -> bool:
+    """Whether some part of the points has an integer type."""
+    return any(jnp.issubdtype(x.dtype, jnp.integer) for x in jax.tree.leaves(X))
+
+
+def _affected(program: Any, X: Points, fault: _Fault) -> Array | None:
+    """For each point, whether the fault changes the result. None if no point can reach it."""
+    if not fault.is_possible(program.jaxpr):
+        return None
+    reached = []
+
+    def find(*args: Any) -> Array | None:
+        if (flags := fault.find(*args)) is not None:
+            reached.append(True)
+        return flags
+
+    def run(x: Points, change: Array) -> tuple[list[Array], Array]:
+        values, occurs = _run(program, [_Value(a, True) for a in jax.tree.leaves(x)], find, change)
+        return [jnp.asarray(value.array, float) for value in values], occurs
+
+    def is_affected(x: Points) -> Array:
+        pairs = jax.lax.map(lambda change: run(x, change)[0], jnp.array([False, True]))
+        return jnp.stack([_differ(*pair).any() for pair in pairs]).any()
+
+    over_points = lambda fn: map_tiles(jax.vmap(fn), X, rows_per_tile(1))
+    occurs = over_points(lambda x: run(x, jnp.array(False))[1])
+    if not reached:
+        return None
+    return jax.lax.cond(any_mapped(occurs.any()), lambda: over_points(is_affected), lambda: occurs)
+
+
+def _differ(before: Array, after: Array) -> Array:
+    is_moved = jnp.abs(after - before) > _LEAST_CHANGE * jnp.abs(before)
+    return is_moved | (jnp.isnan(before) != jnp.isnan(after))
+
+
+def _run(
+    program: Any, arguments: Sequence[_Value], find: Callable[..., Array | None], change: Array
+) -> tuple[list[_Value], Array]:
+    """Run a jaxpr, changing what `find` flags if `change`. Also says if it flags anything."""
+    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    values = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Value, constants), *arguments], strict=True)
+    )
+    read = lambda atom: _Value(atom.val) if isinstance(atom, Literal) else values[atom]
+    makers, occurs = (
+        {step.outvars[0]: step for step in jaxpr.eqns if step.outvars},
+        jnp.array(False),
+    )
+    for step in jaxpr.eqns:
+        name, operands = step.primitive.name, list(map(read, step.invars))
+        from_point = any(x.from_point for x in operands)
+        if from_point and name in (*_CALLS, "scan", "cond"):
+            results, inside = _run_inner(step, operands, find, change)
+            occurs |= inside
+        else:
+            arrays = _bind(step, [x.array for x in operands])
+            results = [_Value(x, from_point) for x in arrays]
+            if from_point and arrays and (flags := find(step, operands, arrays[0])) is not None:
+                results[0] = _Value(_changed(arrays[0], flags & change), True)
+                occurs |= flags.any()
+            elif from_point and _wraps_an_index(step, makers):
+                results[0] = results[0]._replace(unwrapped=operands[1].array)
+            elif any(x.unwrapped is not None for x in operands) and jnp.issubdtype(
+                arrays[0].dtype, jnp.integer
+            ):
+                results[0] = results[0]._replace(unwrapped=_bind(step, _unwrapped(operands))[0])
+        values.update(zip(step.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars)), occurs
+
+
+def _changed(x: Array, where: Array) -> Array:
+    """`x` with other values at these entries, such that no sum or difference of them stays."""
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return jnp.where(where, x + 1 + jnp.abs(x), x)
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        # The last bit changes even a remainder, and the higher one changes a large number too.
+        large = jnp.where(x >> 7 == 0, 0, (x >> 1) & ~jnp.ones_like(x))
+        return jnp.where(where, x ^ (large | 1), x)
+    return x ^ where if x.dtype == bool else x
+
+
+def _bind(step: Any, arrays: Sequence[Any], **changes: Any) -> list[Array]:
+    with step.ctx.manager:
+        result = step.primitive.bind(
+            *arrays, **step.primitive.get_bind_params(step.params | changes)
+        )
+    return result if step.primitive.multiple_results else [result]
+
+
+def _unwrapped(operands: Sequence[_Value]) -> list[Any]:
+    return [x.array if x.unwrapped is None else x.unwrapped for x in operands]
+
+
+def _wraps_an_index(step: Any, makers: dict[Any, Any]) -> bool:
+    """Whether a step is the `i + n if i < 0 else i` with which JAX prepares an index."""
+    if step.primitive.name != "select_n" or any(isinstance(x, Literal) for x in step.invars):
+        return False
+    test, index, wrapped = (makers.get(step.invars[0]), step.invars[1], makers.get(step.invars[-1]))
+    if (
+        test is None
+        or wrapped is None
+        or (test.primitive.name, wrapped.primitive.name) != ("lt", "add")
+    ):
+        return False
+    return test.invars[0] is index
+
+
+def _looks_up(jaxpr: Jaxpr) -> bool:
+    look_ups = (step for step in equations(jaxpr) if step.primitive.name in _LOOK_UPS)
+    return not all(isinstance(index, Literal) for step in look_ups for index in step.invars[1:])
+
+
+def _is_stray(step: Any, operands: Sequence[_Value], result: Array) -> Array | None:
+    """For each entry that a step looks up, whether its index was out of range."""
+    if step.primitive.name not in _LOOK_UPS or not any(x.from_point for x in operands[1:]):
+        return None
+    shape, indices = jnp.shape(operands[0].array), _unwrapped(operands[1:])
+    if step.primitive.name == "dynamic_slice":
+        ends = zip(indices, shape, step.params["slice_sizes"], strict=True)
+        return jnp.stack([(i < 0) | (i > length - size) for i, length, size in ends]).any()
+    modes = jax.lax.GatherScatterMode
+    outside = lambda i: _bind(
+        step, [jnp.zeros(shape, bool), i], mode=modes.FILL_OR_DROP, fill_value=True
+    )[0]
+    if step.params["mode"] in (modes.CLIP, modes.FILL_OR_DROP):
+        # The user has chosen what happens past the end, so only the wrap is silent.
+        return outside(indices[0]) & ~outside(operands[1].array)
+    return outside(indices[0])
+
+
+def _is_signed_arithmetic(step: Any) -> bool:
+    """Whether a step computes signed integers that may not fit. Unsigned ones wrap on purpose."""
+    name, is_signed = step.primitive.name, lambda x: jnp.issubdtype(x.aval.dtype, jnp.signedinteger)
+    if name == "convert_element_type":
+        given, wanted = step.invars[0].aval.dtype, step.outvars[0].aval.dtype
+        is_whole = jnp.issubdtype(given, jnp.integer)
+        return is_whole and is_signed(step.outvars[0]) and not np.can_cast(given, wanted)
+    return name in ARITHMETIC and is_signed(step.outvars[0])
+
+
+def _computes_integers(jaxpr: Jaxpr) -> bool:
+    """Whether a program has such arithmetic, other than that with which JAX prepares an index."""
+    makers = {step.outvars[0]: step for step in jaxpr.eqns if step.outvars}
+    wrapped = {step.invars[-1] for step in jaxpr.eqns if _wraps_an_index(step, makers)}
+    return any(
+        (_is_signed_arithmetic(step) and step.outvars[0] not in wrapped)
+        or any(map(_computes_integers, jaxprs_in_params(step.params)))
+        for step in jaxpr.eqns
+    )
+
+
+def _has_overflowed(step: Any, operands: Sequence[_Value], result: Array) -> Array | None:
+    """For each integer that a step computes, whether floats give a number far from it."""
+    if not _is_signed_arithmetic(step):
+        return None
+    name, arrays = step.primitive.name, [jnp.asarray(x.array) for x in operands]
+    real = [x.astype(float) for x in arrays]
+    if name == "convert_element_type":
+        true = real[0]
+    elif name == "shift_left":
+        true = real[0] * jnp.exp2(real[1])
+    elif name == "scatter-add":
+        indices = step.params["dimension_numbers"]
+        true = jax.lax.scatter_add(real[0], arrays[1], real[2], indices, mode=step.params["mode"])
+    else:
+        types = {"preferred_element_type", "out_dtype"} & step.params.keys()
+        true = _bind(step, real, **dict.fromkeys(types))[0]
+    # A wrap moves a number by twice the largest integer or more, and rounding by far less.
+    return ~(jnp.abs(true - result.astype(float)) < float(jnp.iinfo(result.dtype).max))
+
+
+_STRAY_INDEX = _Fault(_looks_up, _is_stray)
+_OVERFLOW = _Fault(_computes_integers, _has_overflowed)
+
+
+def _run_inner(
+    step: Any, operands: list[_Value], find: Callable[..., Array | None], change: Array
+) -> tuple[list[_Value], Array]:
+    """`_run` for a call, a scan or a branch."""
+    options, name = step.params, step.primitive.name
+    if name in _CALLS:
+        return _run(options[_CALLS[name]], operands, find, change)
+
+    def body(program: Any, like: list[_Value], arrays: Sequence[Any]) -> tuple[list[Array], Array]:
+        given = [_Value(array, x.from_point) for array, x in zip(arrays, like, strict=True)]
+        results, occurs = _run(program, given, find, change)
+        return [jnp.asarray(x.array) for x in results], occurs
+
+    arrays = [x.array for x in operands]
+    if name == "cond":
+        branches = [lambda b=b: body(b, operands[1:], arrays[1:]) for b in options["branches"]]
+        results, occurs = jax.lax.switch(arrays[0], branches)
+    else:
+        # What is scanned over or stacked has one axis more outside the body than inside it.
+        unstacked = lambda outer, inner: sum(
+            a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True)
+        )
+        carried = unstacked(step.outvars, options["jaxpr"].out_avals)
+        start = unstacked(step.invars, options["jaxpr"].in_avals) - carried
+
+        like = [
+            x._replace(from_point=x.from_point or 0 <= i - start < carried)
+            for i, x in enumerate(operands)
+        ]
+
+        def turn(carry: list[Array], items: list[Array]) -> tuple[list[Array], Any]:
+            results, inside = body(options["jaxpr"], like, [*arrays[:start], *carry, *items])
+            return results[:carried], (results[carried:], inside)
+
+        carry, items = arrays[start : start + carried], arrays[start + carried :]
+        carry, (stacked, flags) = jax.lax.scan(
+            turn, carry, items, options["length"], options["reverse"]
+        )
+        results, occurs = [*carry, *stacked], flags.any()
+    return [_Value(x, True) for x in results], occurs
