@@ -8,7 +8,7 @@ import collections
 import copy
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -134,6 +134,39 @@ class _HoldsKernel:
         return vars(self) | {"kernel": _on_host(self.kernel)}
 
 
+class _Bounds(np.ndarray):
+    """A finite box as an array, whose rows are the wider `limits` when it is iterated over.
+
+    scikit-learn has one `bounds` for two jobs. It draws restarts from its columns, which must be
+    finite. SciPy reads it row by row as the limits of the search, and a real value has none. No
+    finite box serves for that: the first step of L-BFGS-B goes to its corner, and stalls there.
+    """
+
+    limits: np.ndarray | None = None
+
+    @staticmethod
+    def of(box: np.ndarray, limits: np.ndarray | None) -> "_Bounds":
+        bounds = box.view(_Bounds)
+        bounds.limits = limits
+        return bounds
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.asarray(self) if self.limits is None else self.limits)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if func is not np.vstack:
+            return super().__array_function__(func, types, args, kwargs)
+        # scikit-learn's sums and products of kernels stack the bounds of their parts.
+        rows = [np.reshape(list(part), (-1, 2)) for part in args[0]]
+        return _Bounds.of(np.vstack([np.asarray(part) for part in args[0]]), np.vstack(rows))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _Bounds.of, (np.asarray(self), self.limits)
+
+    def __deepcopy__(self, memo: Any) -> "_Bounds":
+        return _Bounds.of(np.array(self), self.limits)
+
+
 class _Entry(NamedTuple):
     """One hyperparameter as a stretch of scikit-learn's `theta`.
 
@@ -159,8 +192,8 @@ class _Entry(NamedTuple):
         return np.log(np.where(flat == 0, 1 / _REACH, flat)) if self.is_log else flat
 
     @property
-    def bounds(self) -> np.ndarray:
-        """Those of `theta`. They are finite for a real value too, as restarts need that."""
+    def bounds(self) -> _Bounds:
+        """Those of `theta`. A real value has no limits, and a box around it for restarts."""
         limits = np.broadcast_arrays(self.domain.lower, self.domain.upper, self.value)[:2]
         theta, own = self.theta, np.stack(limits, axis=-1).reshape(-1, 2)
         reach = np.log(_REACH) * np.array([-1, 1])
@@ -171,7 +204,8 @@ class _Entry(NamedTuple):
         else:
             own, centre = own[: len(theta)], np.where(np.isfinite(theta), theta, 0)[:, None]
             default = centre + reach * np.maximum(np.abs(centre), 1)
-        return np.where(np.isfinite(own), own, default)
+        box = np.where(np.isfinite(own), own, default)
+        return _Bounds.of(box, box if self.is_log else own)
 
     def at(self, theta: np.ndarray) -> np.ndarray:
         """The value that `theta` stands for. An entry that has not moved keeps every digit."""
@@ -220,7 +254,7 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
 
     kernel: Any = None
     # Once an optimiser has set `theta`, the bounds of its search. They do not follow `theta`.
-    _searched: list[np.ndarray] | None = None
+    _searched: list[_Bounds] | None = None
 
     def __init__(self, kernel: km.Kernel):
         self.kernel = kernel
@@ -239,7 +273,7 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
         if name == "kernel":
             self._searched = None
 
-    def _bounds(self) -> list[np.ndarray]:
+    def _bounds(self) -> list[_Bounds]:
         return self._searched or [entry.bounds for entry in self._entries()]
 
     def _entries(self) -> list[_Entry]:
@@ -309,9 +343,10 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
     def bounds(self) -> np.ndarray:
         """Those of `theta`: a mark's, or else 1e-5 to 1e5 for a positive value.
 
-        A real value may move by 11.5 times its size at the start, or by 11.5 if that is more.
+        A real value may move any distance. Its bounds only say where restarts are drawn: within
+        11.5 times its size at the start, or within 11.5 if that is more.
         """
-        return np.concatenate([np.zeros((0, 2)), *self._bounds()])
+        return np.vstack([np.zeros((0, 2)), *self._bounds()])
 
     @property
     @_in_float64
@@ -319,7 +354,7 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
         """The trained hyperparameters, in the order of `theta`."""
         return [
             kernels.Hyperparameter(x.name, "numeric", np.exp(b) if x.is_log else b, len(x.theta))
-            for x, b in zip(self._entries(), self._bounds(), strict=True)
+            for x, b in zip(self._entries(), map(np.asarray, self._bounds()), strict=True)
         ]
 
     def __sklearn_clone__(self) -> Self:

@@ -1,5 +1,6 @@
 """kmjax kernels inside scikit-learn, against scikit-learn's own kernels. x64 is off throughout."""
 
+import copy
 import pickle
 
 import jax.numpy as jnp
@@ -70,6 +71,15 @@ def test_grid_search_in_two_processes():
     assert_allclose(*(s.cv_results_["mean_test_score"] for s in (ours, theirs)), rtol=1e-10)
 
 
+@pytest.mark.slow
+def test_a_grid_of_kernels_keeps_its_digits_in_workers():
+    t, periods = 1e5 * X[:, :1], [0.1, 0.3]
+    model = KernelRidge(kernel=SklearnKernel(km.RBF()))
+    grid = {"kernel__kernel": [km.Periodic(1, period) for period in periods]}
+    searches = [GridSearchCV(model, grid, cv=2, n_jobs=n).fit(t, Y) for n in (1, 2)]
+    assert_allclose(*(s.cv_results_["mean_test_score"] for s in searches), rtol=1e-10)
+
+
 def test_parameter_names():
     fisher = km.Fisher(lambda t, x: t["mu"] * x, {"mu": 1.0}, km.Identity())
     k = SklearnKernel(2 * km.RBF(3) + km.RBF(4) + fisher)
@@ -134,6 +144,27 @@ def test_restarts_with_a_real_theta():
     model = GaussianProcessRegressor(SklearnKernel(fisher), alpha=1e-2, random_state=0)
     model.set_params(n_restarts_optimizer=4).fit(X, y)
     assert_allclose(model.kernel_.theta_log_rate, np.log(3), atol=1e-2)
+
+
+def test_a_real_theta_has_a_box_for_restarts_and_no_limits():
+    ours = SklearnKernel(km.Fisher(exponential, {"log_rate": 0.0}, km.Identity()))
+    k = ours.clone_with_theta([0.5]) + kernels.WhiteKernel(1.0, (np.exp(-1), np.exp(2)))
+    for bounds in k.bounds, pickle.loads(pickle.dumps(k.bounds)), copy.deepcopy(k).bounds:
+        assert_allclose(bounds[:, 1], [np.log(1e5), 2])
+        assert_allclose(list(bounds), [[-np.inf, np.inf], [-1, 2]])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("restarts", [0, 2])
+def test_a_far_optimum_is_reached(restarts):
+    # The kernel is `theta^2 s t`, so the evidence is greatest where theta is the slope of y.
+    ours = SklearnKernel(km.Fisher(lambda theta, x: theta**2 * x[0] / 2, 1.0, km.Identity()))
+    for k in ours, ours + kernels.WhiteKernel(0.5, "fixed"):
+        model = GaussianProcessRegressor(
+            k, alpha=1.0, n_restarts_optimizer=restarts, random_state=0
+        )
+        assert_allclose(abs(model.fit(X, 300 * X[:, 0]).kernel_.theta), [300], rtol=0.01)
 
 
 @pytest.mark.parametrize(
