@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from kmjax._linalg.distances import Coordinates
-from kmjax._runtime.holding import decode, pin
+from kmjax._runtime.holding import Pinned, pin
 from kmjax._runtime.precision import is_single, to_device, unrounded
-from kmjax._runtime.transforms import is_traced
 from kmjax.data.fields import Unusable
-from kmjax.kernel import WithSetUp, replace_all, set_up
+from kmjax.kernel import WithSetUp, replace_all
+from kmjax.params.domains import Mark, reference
 
 T = TypeVar("T")
 
@@ -31,11 +32,13 @@ class Digits(Unusable):
 
 def _only_array(value: Any) -> Any:
     """The array of a hyperparameter, which may be marked or pinned."""
-    return jax.tree.leaves(decode(value))[0]
+    while isinstance(value, Mark):
+        value = value.value
+    return value.array if isinstance(value, Pinned) else value
 
 
 def _rows(value: Any) -> np.ndarray:
-    if is_traced(value):
+    if isinstance(value, Tracer):
         return np.zeros((2, *value.shape), np.float32)
     given = np.asarray(unrounded(value), np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -71,6 +74,8 @@ def high_and_low(value: Array, digits: Digits | None) -> Coordinates:
 class WithDigits(WithSetUp):
     """A kernel whose field `digits` follows the hyperparameter that `_fine_value` gives."""
 
+    digits: Digits | None = reference(init=False, default=None, repr=False, kw_only=True)
+
     def _fine_value(self) -> Any:
         raise NotImplementedError
 
@@ -78,24 +83,34 @@ class WithDigits(WithSetUp):
         object.__setattr__(self, "digits", digits_of(self._fine_value()))
 
     def _set_up(self) -> Self:
-        return self._renewed(set_up)
+        return self._renewed()
 
-    def _renewed(self, renew_parts: Callable[[Any], Any]) -> Self:
+    def _renewed(self) -> Self:
         """The kernel with the digits of its present value, which `fit` or `load` may have set."""
-        parts, structure = jax.tree.flatten(self, is_leaf=lambda x: x is not self)
-        kernel = jax.tree.unflatten(structure, renew_parts(parts))
-        value, old = _only_array(self._fine_value()), jax.tree.leaves(decode(kernel.digits))
-        if is_traced((value, old)) or not (old or is_single()):
-            return kernel
+        value = _only_array(self._fine_value())
+        old = None if self.digits is None else _only_array(self.digits.rows)
+        if (
+            isinstance(value, Tracer)
+            or isinstance(old, Tracer)
+            or (old is None and not is_single())
+        ):
+            return self
         # A copy of a float32 value has forgotten its digits, but the old ones still hold for it.
         rows, is_copy = _rows(value), np.asarray(unrounded(value)).dtype == np.float32
         compared = slice(1 if is_copy else 2)
-        if not old or not np.array_equal(rows[compared], np.asarray(old[0])[compared]):
-            is_pinned = not jax.tree.leaves(self._fine_value())
-            object.__setattr__(kernel, "digits", pin(_digits(rows)) if is_pinned else _digits(rows))
-        return kernel
+        if old is not None and np.array_equal(rows[compared], np.asarray(old)[compared]):
+            return self
+        is_pinned = not jax.tree.leaves(self._fine_value())
+        renewed = self._with_parts(lambda parts: parts)
+        object.__setattr__(renewed, "digits", pin(_digits(rows)) if is_pinned else _digits(rows))
+        return renewed
+
+    def _with_parts(self, change: Callable[[Any], Any]) -> Self:
+        """A copy of the kernel, with `change` applied to the list of its fields."""
+        parts, structure = jax.tree.flatten(self, is_leaf=lambda x: x is not self)
+        return jax.tree.unflatten(structure, change(parts))
 
 
 def renew_digits(tree: T) -> T:
     """`tree` with the digits of each kernel in it brought up to date."""
-    return replace_all(tree, WithDigits, lambda k: k._renewed(renew_digits))
+    return replace_all(tree, WithDigits, lambda k: k._with_parts(renew_digits)._renewed())

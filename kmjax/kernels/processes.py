@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -21,10 +21,10 @@ from kmjax._runtime.tiling import pairwise, take
 from kmjax._runtime.transforms import nan_unless, safe_sqrt, tangent_only
 from kmjax.data.batches import Batch
 from kmjax.data.points import coordinates, vectors
-from kmjax.kernel import Kernel, as_kernel
-from kmjax.kernels.digits import Digits, WithDigits, has_digits, high_and_low
+from kmjax.kernel import Kernel, as_kernel, set_up
+from kmjax.kernels.digits import WithDigits, has_digits, high_and_low
 from kmjax.kernels.radial import require_order, require_single
-from kmjax.params.domains import POSITIVE, REAL, hyperparameter, reference
+from kmjax.params.domains import POSITIVE, REAL, hyperparameter
 from kmjax.params.printing import call
 from kmjax.plans.base import Embedding, Plan, Traits
 from kmjax.plans.combined import Sum
@@ -157,7 +157,6 @@ class ChangePoint(WithDigits):
     column: int | None = eqx.field(static=True)
     location: Array = hyperparameter(REAL)
     width: Array = hyperparameter(POSITIVE)
-    digits: Digits | None = reference(init=False, default=None, repr=False)
 
     def __check_init__(self) -> None:
         require_single(self, "location")
@@ -169,6 +168,9 @@ class ChangePoint(WithDigits):
 
     def _fine_value(self) -> Any:
         return self.location
+
+    def _set_up(self) -> Self:
+        return self._with_parts(set_up)._renewed()
 
     def exact_location(self) -> Any:
         """`location` with its mark, and with the lost digits where `unrounded` finds them."""

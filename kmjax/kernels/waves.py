@@ -16,10 +16,10 @@ from kmjax._runtime.precision import float_type, in_float32, rounded, unrounded
 from kmjax._runtime.transforms import tangent_only
 from kmjax.data.batches import Batch
 from kmjax.kernel import Kernel
-from kmjax.kernels.digits import Digits, WithDigits, high_and_low
+from kmjax.kernels.digits import WithDigits, high_and_low
 from kmjax.kernels.phases import angles, angles_of_period
 from kmjax.kernels.radial import RBF
-from kmjax.params.domains import NON_NEGATIVE, POSITIVE, Mark, hyperparameter, reference, unwrap
+from kmjax.params.domains import NON_NEGATIVE, POSITIVE, Mark, hyperparameter, unwrap
 from kmjax.plans.base import Plan, Traits, Waves
 from kmjax.plans.stationary import PositiveStationary, Separable
 
@@ -28,7 +28,6 @@ class Cosine(WithDigits):
     """`cos(frequency * (s - t))`, multiplied over the coordinates. It has `2^d` features."""
 
     frequency: Array = hyperparameter(NON_NEGATIVE, default=1.0)
-    digits: Digits | None = reference(init=False, default=None, repr=False)
 
     def _fine_value(self) -> Any:
         return self.frequency
@@ -95,7 +94,6 @@ class Periodic(WithDigits):
 
     lengthscale: Array = hyperparameter(POSITIVE, default=1.0)
     period: Array = hyperparameter(POSITIVE, default=1.0)
-    digits: Digits | None = reference(init=False, default=None, repr=False)
 
     def _fine_value(self) -> Any:
         return self.period
