@@ -3,25 +3,32 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from kmjax._linalg.distances import DIRECT_DIMENSIONS, Coordinates, difference, squared_distances
 from kmjax._runtime.checks import checked
 from kmjax._runtime.holding import Held
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import floats
-from kmjax._runtime.tiling import count, map_tiles, pairwise
+from kmjax._runtime.tiling import count, map_tiles, pairwise, take
+from kmjax._runtime.transforms import fixed
 from kmjax.data.batches import Batch
-from kmjax.data.points import coordinates, plain, vectors
+from kmjax.data.fields import Table, is_field
+from kmjax.data.points import Points, coordinates, plain, vectors
 from kmjax.fisher.model import LogDensity, Model, pin_log_density, require_support
-from kmjax.kernel import Kernel, as_kernel
+from kmjax.kernel import Kernel, as_kernel, plan_of, replace_all
+from kmjax.kernels.tying import untied
 from kmjax.ops.derivatives import movable, require_smooth
 from kmjax.params.domains import parameters, reference
 from kmjax.params.printing import call
 from kmjax.plans.base import Embedding, Plan, RowMap, Traits
+from kmjax.plans.mapped import Mapped
 from kmjax.plans.stationary import Radial
+from kmjax.stats.edges import require_vanishing
 
 
 class Stein(Kernel):
@@ -29,6 +36,7 @@ class Stein(Kernel):
 
     g is the gradient of the log-density in x, so no normaliser is needed. The kernel has mean 0
     under the model, if the density is continuous and falls to 0 at the edge of its support.
+    `ksd` and `stein_test` refuse a model that does not fall to 0.
 
     Args:
         k: a kernel with a second derivative at `s == t`. Its hyperparameters stay trainable.
@@ -48,10 +56,57 @@ class Stein(Kernel):
     def __repr__(self) -> str:
         return call("Stein", self.kernel, self.log_density, self.theta)
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> "_OfAny":
         base, model = self.kernel._plan(), Model(self.log_density, self.theta)
         is_radial = isinstance(base, Radial) or base.traits.profile
         return (_OfRadial if is_radial else _OfAny)(base, model)
+
+
+class AsDiscrepancy(Kernel):
+    """A kernel whose `Stein` parts check, on the sample, that they have mean 0 under the model."""
+
+    kernel: Kernel
+    must_be_proper: bool = eqx.field(static=True)
+
+    def _plan(self) -> Plan:
+        wrap = lambda stein: _Vanishing(stein, self.must_be_proper)
+        return plan_of(replace_all(untied(self.kernel), Stein, wrap))
+
+
+class _Vanishing(Kernel):
+    stein: Stein
+    must_be_proper: bool = eqx.field(static=True)
+
+    def _plan(self) -> Plan:
+        return _WithEdges(self.stein._plan(), self.must_be_proper)
+
+
+class _WithEdges(Mapped):
+    inner: "_OfAny"
+    must_be_proper: bool = eqx.field(static=True)
+
+    def images(self, X: Batch) -> Batch:
+        return X
+
+    def embed(self, X: Batch) -> Embedding:
+        A, (base, model) = super().embed(X), fixed((self.inner.base, self.inner.model))
+        points = jax.tree.map(floats, plain(X))
+        unravel = ravel_pytree(take(points, 0))[1]
+
+        @checked
+        def lengths(rows: Array) -> Array:
+            return jnp.sqrt(base.diagonal(base.embed(_like(X, jax.vmap(unravel)(rows)))))
+
+        log_density = lambda row: model.log_prob(unravel(row))
+        require_vanishing(log_density, lengths, vectors(points), self.must_be_proper)
+        return A
+
+
+def _like(X: Batch, points: Points) -> Batch:
+    """Plain `points` with the names of the columns of `X`, which the base kernel may select."""
+    is_named = lambda x, y: isinstance(x, Table) and y.shape[-1] == len(x.names)
+    named = lambda x, y: Table.of_array(y, x.names) if is_named(x, y) else y
+    return jax.tree.map(named, X, points, is_leaf=is_field)
 
 
 class _Scored(NamedTuple):

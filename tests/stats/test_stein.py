@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from jax.scipy import stats
 from numpy.testing import assert_allclose
 
 import kmjax as km
@@ -99,3 +100,52 @@ def test_refusals():
         km.diag(km.Stein(km.RBF(), log_density, None), X)
     with pytest.raises(TypeError, match="Expected a Stein kernel"):
         km.ksd(km.RBF(), X)
+
+
+exponential = lambda rate, x: stats.expon.logpdf(x, scale=1 / rate)
+
+
+@pytest.mark.parametrize(
+    ("log_density", "dim", "message"),
+    [
+        (exponential, (), "coordinate 0 is 0,"),
+        slow(lambda rate, x: -rate * x, (), "grows without end"),
+        slow(lambda _, x: stats.uniform.logpdf(x, -1, 2), (), "coordinate 0 is -1,"),
+        slow(lambda _, x: jnp.where(x < 1.5, -x * x, -1e10), (), "coordinate 0 is 1.5,"),
+        slow(lambda _, x: stats.gamma.logpdf(x, 0.5), (), "does not fall to 0"),
+        slow(lambda r, x: -x[:2] @ x[:2] + exponential(r, x[2]), (3,), "coordinate 2 is 0,"),
+    ],
+)
+def test_a_density_that_does_not_fall_to_zero_is_refused(log_density, dim, message, float32):
+    X = rng.uniform(size=(50, *dim))
+    with pytest.raises(ValueError, match=message):
+        km.stein_test(km.Stein(km.RBF(), log_density, 1.0), X, jax.random.key(0), 19)
+
+
+@pytest.mark.slow
+def test_the_discrepancy_is_refused_inside_other_kernels_and_under_jit(float32):
+    X, build = rng.exponential(size=50), lambda rate: km.Stein(km.RBF(), exponential, rate)
+    for k in km.tie(build, 1.0), km.freeze(2 * build(1.0)):
+        with pytest.raises(ValueError, match="does not fall to 0"):
+            km.ksd(k, X)
+    assert np.isnan(jax.jit(km.ksd)(build(1.0), X))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("base", "log_density", "draw"),
+    [
+        (km.weight(km.RBF(), jnp.tanh), exponential, lambda: rng.exponential(size=200)),
+        (km.RBF(), lambda _, x: stats.gamma.logpdf(x, 3), lambda: rng.gamma(3, size=200)),
+        (km.RBF(), lambda _, x: stats.cauchy.logpdf(x), lambda: rng.standard_cauchy(200)),
+        (km.RBF(), lambda _, x: stats.truncnorm.logpdf(x, -6, 6), lambda: rng.normal(size=200)),
+        (km.Periodic(1, 2 * np.pi), lambda _, x: jnp.cos(x), lambda: rng.vonmises(0, 1, 200)),
+        (
+            km.select(km.RBF(), ["b", "a"]),
+            lambda _, x: jnp.log(stats.norm.pdf(x)).sum(),
+            lambda: pd.DataFrame(rng.normal(size=(200, 2)), columns=["a", "b"]),
+        ),
+    ],
+)
+def test_harmless_edges_pass(base, log_density, draw, float32):
+    assert km.stein_test(km.Stein(base, log_density, 1.0), draw(), jax.random.key(0)).pvalue > 0.002
