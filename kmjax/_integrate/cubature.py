@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kmjax._integrate.panels import TAIL_SPAN, Geometric, Panel
-from kmjax._integrate.peaks import find_peaks
+from kmjax._integrate.peaks import NEGLIGIBLE_DROP, find_peaks
 from kmjax._integrate.quadrature import FARTHEST, nearest_offset
 from kmjax._integrate.refinement import Rule, refine
 
@@ -149,7 +149,7 @@ def _rule_on_box(
 
     centres = jax.vmap(unsheared)(peaks.centre)
     spreads = jnp.linalg.norm(jnp.linalg.inv(identity + slant)[None] @ peaks.frame, axis=2)
-    matters = peaks.log_mass > peaks.log_mass[0] - 20
+    matters = peaks.log_mass > peaks.log_mass[0] - NEGLIGIBLE_DROP
 
     def dwarfs_peak(panel: Panel, _: Array) -> Array:
         a, b = (_to_free(panel.origin + end, lower, upper) for end in (panel.start, panel.stop))

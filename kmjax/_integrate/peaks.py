@@ -13,6 +13,15 @@ _STARTS = 32
 _SWEEPS = 40
 _STEPS = np.concatenate([[0], 3.0 ** np.arange(-30, 20), -(3.0 ** np.arange(-30, 20))])
 
+# The scan for spikes has 2^18 points in 2 or 3 coordinates, about as many as a rule has nodes. It
+# reaches this many standard deviations to each side.
+_SCAN_BITS, _SCAN_REACH = 18, 4.0
+# A spike tops its neighbours in the scan by this much. A smooth mode does by at most 0.016.
+_LEAST_RISE = 0.05
+_MOST_SPIKES = 4
+# A peak whose log-mass is this far below that of the highest one does not matter.
+NEGLIGIBLE_DROP = 20
+
 
 class Peak(NamedTuple):
     """A maximum, a lower-triangular root of the covariance there, and the log of its mass."""
@@ -64,10 +73,37 @@ def _climb(height: Callable[[Array], Array], centre: Array, frame: Array) -> Pea
     return jax.lax.fori_loop(0, _SWEEPS, sweep, Peak(centre, frame, jnp.zeros_like(centre[0])))
 
 
+def _spikes(height: Callable[[Array], Array], peaks: Peak) -> Peak:
+    """Sharp maxima of a grid over the widest peak, which climbs from elsewhere step over."""
+    dim = peaks.centre.shape[1]
+    matters = peaks.log_mass > peaks.log_mass[0] - NEGLIGIBLE_DROP
+    volumes = jnp.log(jnp.diagonal(peaks.frame, axis1=1, axis2=2)).sum(1)
+    widest = jnp.where(matters, volumes, -jnp.inf).argmax()
+    centre, frame = peaks.centre[widest], peaks.frame[widest]
+    side = 2 ** (_SCAN_BITS // dim)
+    spacing = 2 * _SCAN_REACH / side
+
+    def place(index: Array) -> Array:
+        steps = jnp.stack([index // side**axis % side for axis in range(dim)])
+        return centre + (frame * ((steps - (side - 1) / 2) * spacing)[None]).sum(1)
+
+    indices = jnp.arange(side**dim)
+    heights = jax.lax.map(jax.vmap(lambda i: height(place(i))), indices.reshape(-1, 2**12))
+    grid = heights.reshape((side,) * dim)
+    beside = jnp.stack([jnp.roll(grid, step, axis) for axis in range(dim) for step in (1, -1)])
+    rises = jnp.nan_to_num(grid - beside.max(0), posinf=0).ravel().astype(jnp.float32)
+    most, found = jax.lax.top_k(rises, _MOST_SPIKES)
+    frames = jnp.broadcast_to(frame * spacing / 2, (_MOST_SPIKES, dim, dim))
+    # The mass of a spike is not known, so it counts as much as the highest peak.
+    log_masses = jnp.where(most > _LEAST_RISE, peaks.log_mass[0], -jnp.inf)
+    return Peak(jax.vmap(place)(found), frames, log_masses)
+
+
 def find_peaks(log_f: Callable[[Array], Array], dim: int) -> Peak:
     """Maxima of `log_f` over all of space, stacked, the highest first and with repeats.
 
-    Climbs start at many distances from zero, and then again around the highest maximum.
+    Climbs start at many distances from zero, and then again around the highest maximum. A scan
+    adds the places of spikes.
     """
     dtype = jnp.result_type(float)
     scatter = np.random.default_rng(0).normal(size=(_STARTS, dim))
@@ -88,4 +124,5 @@ def find_peaks(log_f: Callable[[Array], Array], dim: int) -> Peak:
     best, rounds = jax.lax.scan(explore, origin, length=2)
     peaks = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), rounds)
     first = (peaks.centre == best[0][None]).all(1).argmax()
-    return jax.tree.map(lambda a: jnp.roll(a, -first, axis=0), peaks)
+    peaks = jax.tree.map(lambda a: jnp.roll(a, -first, axis=0), peaks)
+    return jax.tree.map(lambda *a: jnp.concatenate(a), peaks, _spikes(height, peaks))

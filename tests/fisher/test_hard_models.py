@@ -33,6 +33,18 @@ def test_a_spike_is_found_wherever_it_lies_in_the_bulk():
             assert km.diagnose(kernel(place, width)).mass == pytest.approx(1, abs=1e-6)
 
 
+@slow
+def test_a_spike_is_found_in_two_coordinates():
+    def log_density(place, mean, x):
+        spike, bulk = stats.norm.logpdf(x, place, 0.03), stats.norm.logpdf(x, mean, 10)
+        return jnp.logaddexp(jnp.log(0.3) + spike.sum(), jnp.log(0.7) + bulk.sum())
+
+    for place in np.random.default_rng(0).uniform(-30, 30, (6, 2)):
+        k = km.Fisher(jax.tree_util.Partial(log_density, place), 0.0, km.Continuous([-np.inf] * 2))
+        # The spike has no score, so the information is 0.7 of that of the bulk.
+        assert_allclose(km.diag(k, [[60.0, 60.0]]), 72 / 0.7, rtol=1e-3)
+
+
 def skewed(m, x):
     return -jnp.where(x > m, x - m, 3 * (m - x)).sum()
 
