@@ -19,11 +19,9 @@ from kmjax.kernel import Kernel, as_kernel
 from kmjax.params.domains import NON_NEGATIVE, Mark, number, unwrap
 from kmjax.params.printing import call
 from kmjax.plans.base import Embedding, Plan, Traits, separation
-from kmjax.plans.combined import Combined
+from kmjax.plans.combined import SAFE_DEGREE, Combined
 from kmjax.plans.widened import widened
 
-# Above this degree, a polynomial in the kernel of ordinary data may overflow float32.
-_SAFE_DEGREE = 4
 # Each coefficient is a step of the compiled code, and this many take seconds to compile.
 _MOST_COEFFICIENTS = 256
 
@@ -66,7 +64,7 @@ class _Polynomial(Combined):
     @property
     def traits(self) -> Traits:
         traits = super().traits
-        return traits._replace(leaves_range=traits.leaves_range or self.degree > _SAFE_DEGREE)
+        return traits._replace(leaves_range=traits.leaves_range or self.degree > SAFE_DEGREE)
 
     def combine(self, values: Sequence[Any]) -> Any:
         *lower, top = self.coefficients if self.degree else (self.coefficients[0], jnp.zeros(()))

@@ -27,6 +27,8 @@ from kmjax.plans.weighted import normalize
 
 # More terms of one structure than this are looped over, which bounds the time to compile.
 _MOST_UNROLLED = 16
+# Above this degree, a polynomial in the kernel of ordinary data may overflow float32.
+SAFE_DEGREE = 4
 
 
 class Constant(Plan):
@@ -212,6 +214,12 @@ class Power(Combined):
 
     exponent: int = eqx.field(static=True)
     has_waves: ClassVar[bool] = True
+
+    @property
+    def traits(self) -> Traits:
+        traits = super().traits
+        is_steep = self.exponent > SAFE_DEGREE and not traits.stationary
+        return traits._replace(leaves_range=traits.leaves_range or is_steep)
 
     def combine(self, values: Sequence[Any]) -> Any:
         total = value = values[0]

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._linalg.arithmetic import Scaled, Separation
-from kmjax._runtime.checks import require
+from kmjax._runtime.checks import require, require_rows
+from kmjax._runtime.precision import USE_X64, is_single
 from kmjax._runtime.tiling import take
 from kmjax._runtime.transforms import any_mapped, nan_unless, safe_rsqrt
 from kmjax.data.batches import Batch
@@ -100,6 +101,11 @@ class _Normalized(Weighted):
             )
             return weights
         diagonal = self.inner.diagonal(A)
+        require_rows(
+            diagonal != jnp.inf,
+            "normalize meets a kernel whose diagonal overflows at row {}. Scale the points."
+            + (f" {USE_X64} for a wider range." if is_single() else ""),
+        )
         valid = (diagonal >= 0) & (diagonal < jnp.inf)
         return Scaled(safe_rsqrt(diagonal), jnp.where(valid, jnp.zeros(()), jnp.nan))
 

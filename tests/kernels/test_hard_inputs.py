@@ -119,6 +119,17 @@ def test_normalize_in_products_gradients_and_far_from_the_origin():
         km.gram(build(1.0), TIMES)
 
 
+@pytest.mark.slow
+def test_normalize_of_a_power_that_overflows():
+    X = pixels() * np.arange(1, 6)[:, None] + 100 * np.eye(5, 64)
+    K = (X @ X.T + 1) ** 12 + np.eye(5)
+    expected = K / np.sqrt(np.outer(np.diag(K), np.diag(K)))
+    found = km.gram(km.normalize((km.Linear() + 1) ** 12 + km.RBF()), X)
+    assert_allclose(found, expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="overflows at row 1"):
+        km.gram(km.normalize(km.Linear() ** 3 + km.RBF()), [1.0, 1.7e9])
+
+
 def test_solve_scales_with_b():
     X, b = np.arange(6.0), np.sin(np.arange(6.0))
     expected = np.linalg.solve(np.exp(-((X[:, None] - X) ** 2) / 2) + 0.1 * np.eye(6), b)
