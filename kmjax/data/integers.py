@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
 from kmjax._runtime.checks import require
 from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.precision import USE_X64, is_single
+from kmjax._runtime.precision import USE_X64, float_type, is_single
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import any_mapped
 from kmjax.data.calling import equations
@@ -35,12 +35,19 @@ _CALLS = {
 }
 # A value has changed if it moves by more than this share, which round-off cannot explain.
 _LEAST_CHANGE = 1e-5
+# Parameters that are 0 are also tried at this ordinary size.
+_NUDGE = 0.1
 
 
 class _Value(NamedTuple):
     array: Any
     from_point: bool = False  # Whether it was computed from the point.
     unwrapped: Any = None  # An index as it was before negative entries were wrapped, if it is one.
+
+
+class _Closed(NamedTuple):
+    jaxpr: Jaxpr
+    consts: Sequence[Any]
 
 
 class _Fault(NamedTuple):
@@ -97,19 +104,30 @@ def _affected(program: Any, X: Points, fault: _Fault) -> Array | None:
             reached.append(True)
         return flags
 
-    def run(x: Points, change: Array) -> tuple[list[Array], Array]:
-        values, occurs = _run(program, [_Value(a, True) for a in jax.tree.leaves(x)], find, change)
+    def run(x: Points, change: Array, nudge: Array | None = None) -> tuple[list[Array], Array]:
+        constants = program.consts if nudge is None else [_nudged(c, nudge) for c in program.consts]
+        arguments = [_Value(a, True) for a in jax.tree.leaves(x)]
+        values, occurs = _run(_Closed(program.jaxpr, constants), arguments, find, change)
         return [jnp.asarray(value.array, float) for value in values], occurs
 
     def is_affected(x: Points) -> Array:
-        pairs = jax.lax.map(lambda change: run(x, change)[0], jnp.array([False, True]))
-        return jnp.stack([_differ(*pair).any() for pair in pairs]).any()
+        # A parameter of 0 hides a fault from the value but not from the score, so it moves too.
+        changes, nudges = jnp.array([[False, False, True, True], [False, True, False, True]])
+        results = jax.lax.map(lambda flags: run(x, *flags)[0], (changes, nudges))
+        return jnp.stack([_differ(*jnp.split(result, 2)).any() for result in results]).any()
 
     over_points = lambda fn: map_tiles(jax.vmap(fn), X, rows_per_tile(1))
     occurs = over_points(lambda x: run(x, jnp.array(False))[1])
     if not reached:
         return None
     return jax.lax.cond(any_mapped(occurs.any()), lambda: over_points(is_affected), lambda: occurs)
+
+
+def _nudged(constant: Any, nudge: Array) -> Any:
+    """A constant of a program, with its float zeros moved if `nudge`."""
+    if not isinstance(constant, jax.core.Tracer) or constant.dtype != float_type():
+        return constant
+    return jnp.where(nudge & (constant == 0), _NUDGE, constant)
 
 
 def _differ(before: Array, after: Array) -> Array:

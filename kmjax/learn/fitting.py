@@ -88,6 +88,7 @@ def fit(
     in_float64 = optimizer is None and space.size <= FEW
     problem = Loss(loss, space, in_float64, batch, None if whole else batch_size, rng)
     origins = starting_points(problem, starts, rng)
+    problem.require_no_overflow(origins[0][1])
     if optimizer is None:
         return minimise(problem, origins, steps, progress, "fit", tolerance)
 

@@ -12,12 +12,14 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from kmjax._runtime.island import on_island
 from kmjax._runtime.operations import float64_operation, operation
 from kmjax._runtime.precision import Wide, in_float64, in_working_precision, to_device
 from kmjax._runtime.tiling import count, take
 from kmjax.data.batches import Batch
 from kmjax.data.calling import apply, scalar
 from kmjax.data.fields import Table, is_field
+from kmjax.data.integers import has_integers, overflows
 from kmjax.data.points import plain
 from kmjax.learn.descent import Propose
 from kmjax.learn.free import to_natural, unravel
@@ -30,7 +32,9 @@ from kmjax.params.domains import unwrap
 def _bare(batch: Batch, named: bool) -> Wide[Any]:
     """A batch as arrays. If `named`, its data frames stay whole."""
     bare = lambda x: x if named and isinstance(x, Table) else plain(x)
-    return Wide(jax.tree.map(bare, batch, is_leaf=is_field))
+    # Reading has narrowed NumPy's integers, and float64 work has room for them again.
+    widened = lambda x: x.astype(int) if on_island.value and x.dtype == np.int32 else x
+    return Wide(jax.tree.map(widened, jax.tree.map(bare, batch, is_leaf=is_field)))
 
 
 _BARE = operation(_bare), float64_operation(_bare)
@@ -108,6 +112,26 @@ class Loss(Problem):
 
     def _value(self, x: Array, constants: Wide[Any], *args: Any) -> Array:
         return eqx.combine(constants.value, self._code)(x, *args)
+
+    def require_no_overflow(self, x: np.ndarray) -> None:
+        """Fail if the loss at `x` depends on integers of the data that overflow in it."""
+        if not has_integers(self.batch):
+            return
+
+        def check(x: Array, constants: Wide[Any], arrays: Any, batch: Any) -> Array | None:
+            return overflows(lambda batch: self._value(x, constants, arrays, batch), batch)
+
+        compiled = jax.jit(in_float64(check) if self.in_float64 else check)
+        arguments = self.on_device(x), self._constants, self.operands
+        for _ in range(self.per_pass):
+            if (is_wrong := compiled(*arguments, self.batch)) is None:
+                return
+            if is_wrong:
+                raise ValueError(
+                    "The loss computes with whole numbers of the data, and they overflow. Convert "
+                    "those that are no index first, as in x.astype(float)."
+                )
+            self.next_batch()
 
     def evaluate(self, x: np.ndarray) -> Point:
         at = self.on_device(x)

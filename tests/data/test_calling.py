@@ -161,7 +161,7 @@ class LabelledGaps(km.Kernel):
 @pytest.mark.slow
 def test_overflow_and_stray_indices_in_every_kind_of_function(float32):
     log_density = lambda w, x: w[x[0]] * (x[1] * x[1])
-    for k in LabelledGaps(), km.Fisher(log_density, np.ones(2000), km.Identity()):
+    for k in LabelledGaps(), km.Fisher(log_density, np.zeros(2000), km.Identity()):
         with pytest.raises(ValueError, match="overflows at row 1"):
             km.gram(k, LABELLED)
         assert np.isnan(jax.jit(km.gram)(k, LABELLED)).all()
@@ -171,3 +171,16 @@ def test_overflow_and_stray_indices_in_every_kind_of_function(float32):
     for k in LabelledGaps(), km.warp(km.RBF(), lambda x: look_up(x[0])):
         with pytest.raises(ValueError, match=r"row 1 lies outside the .* domain"):
             km.gram(k, [[0, 0], [3, 0]])
+
+
+@pytest.mark.slow
+def test_a_loss_that_overflows_on_its_data_is_refused(float32):
+    years = np.r_[np.arange(19), 2020]
+    cubic = lambda b, years: jnp.mean((b * (years**3 / 8e9) - 1) ** 2)
+    with pytest.raises(ValueError, match=r"overflow.*astype"):
+        km.fit(cubic, 0.0, data=years, batch_size=5)
+    assert_allclose(km.fit(cubic, 0.0, data=years).params, 8e9 / 2020**3, rtol=1e-4)
+
+    loss = lambda k, batch: -km.log_marginal_likelihood(k, *batch, noise=0.1)
+    result = km.fit(loss, km.RBF(), steps=3, data=(years, np.sin(years / 5)), batch_size=10)
+    assert result.params.lengthscale > 1
