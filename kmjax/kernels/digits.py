@@ -4,6 +4,7 @@ The digits that rounding loses travel beside it as one more leaf, which is never
 passes through the user's own `jit`, and leaves the structure of the kernel the same for all values.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -18,7 +19,7 @@ from kmjax._runtime.holding import Pinned, pin
 from kmjax._runtime.precision import is_single, to_device, unrounded
 from kmjax.data.fields import Unusable
 from kmjax.kernel import WithSetUp, replace_all
-from kmjax.params.domains import Mark, reference
+from kmjax.params.domains import REFERENCE, Mark
 
 T = TypeVar("T")
 
@@ -74,7 +75,9 @@ def high_and_low(value: Array, digits: Digits | None) -> Coordinates:
 class WithDigits(WithSetUp):
     """A kernel whose field `digits` follows the hyperparameter that `_fine_value` gives."""
 
-    digits: Digits | None = reference(init=False, default=None, repr=False, kw_only=True)
+    digits: Digits | None = dataclasses.field(
+        init=False, default=None, repr=False, metadata={"domain": REFERENCE}
+    )
 
     def _fine_value(self) -> Any:
         raise NotImplementedError

@@ -7,6 +7,7 @@ import jax
 
 from kmjax._runtime.holding import Encoded, Held, Pinned, Static, pin_function, release
 from kmjax._runtime.precision import in_working_precision
+from kmjax.data.labels import require_unlabelled
 from kmjax.kernel import Kernel, WithSetUp, plan_of, replace_all
 from kmjax.params.domains import parameters, reference, require_domains, unwrap
 from kmjax.params.printing import call
@@ -61,4 +62,6 @@ def tie(build: Callable[[Any], Kernel], params: Any) -> Kernel:
     Use it to share one value between parts of a kernel, or to learn what is otherwise reference
     data, such as a prior. `params` is any pytree and takes marks; `build` gets bare arrays.
     """
+    for leaf in jax.tree.leaves(params):
+        require_unlabelled(leaf)
     return Tied(parameters(params), pin_function(build, "build"))

@@ -155,6 +155,7 @@ def numeric(tree: PyTree) -> PyTree:
         if isinstance(x, eqx.Module | bool):
             return x
         is_array = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.number)
+        x = to_array(x) if is_array and np.ma.is_masked(x) else x
         return rounded(x) if is_array or is_numbers(x) else x
 
     return jax.tree.map(leaf, tree, is_leaf=lambda x: isinstance(x, eqx.Module) or is_numbers(x))

@@ -155,3 +155,11 @@ REFUSED = {
 def test_refusals_name_the_remedy(float32, message):
     with pytest.raises((TypeError, ValueError), match=message):
         REFUSED[message]()
+
+
+def test_a_mask_or_labels_on_parameters_are_not_ignored():
+    theta = np.ma.array([1.0, 2.0], mask=[False, True])
+    with pytest.raises(ValueError, match="theta is not valid"):
+        km.score(lambda theta, x: theta @ x, theta, np.ones((1, 2)))
+    with pytest.raises(ValueError, match="goes by position"):
+        km.tie(km.RBF, pd.Series({"b": 5.0, "a": 1.0}))
