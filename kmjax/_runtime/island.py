@@ -17,11 +17,15 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from kmjax._runtime.conversions import separate_precisions
+
 T = TypeVar("T")
 Body = Callable[..., list[Array]]
 
 # Part of the key of every `jit`, so that code traced in an island is never taken for other code.
 on_island = jax.make_user_context(False)
+
+separate_precisions()
 
 _island_p = Primitive("float64")
 _island_p.multiple_results = True

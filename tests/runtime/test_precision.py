@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import kmjax as km
 from kmjax._runtime.checks import require
 from kmjax._runtime.operations import float64_operation, operation
 from kmjax._runtime.precision import Wide, in_float64, rounded
@@ -68,3 +69,13 @@ def test_a_hyperparameter_keeps_its_digits_until_it_is_updated(float32):
     value = rounded(BIG + 1)
     assert value.dtype == np.float32
     assert (excess(value), excess(value + 0)) == (1, 0)
+
+
+@pytest.mark.parametrize("float64_first", [False, True])
+def test_float64_work_and_the_users_code_share_a_numpy_array(float32, float64_first):
+    times = 1.7e9 + np.array([1.0, 2.0])
+    own = jax.jit(lambda x: x * times)
+    if not float64_first:
+        own(1.0)
+    assert km.score(lambda a, x: jnp.diff(a * x * times)[0], 1.0, [1.0]) == 1
+    assert own(1.0).dtype == jax.jit(jnp.sin)(times).dtype == np.float32
