@@ -7,12 +7,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kmjax._integrate import grids
 from kmjax._linalg.arithmetic import Scaled
 from kmjax._runtime.checks import require
 from kmjax._runtime.holding import Held, Static, pin, pin_function, release
+from kmjax._runtime.limits import require_memory
 from kmjax._runtime.operations import float64_operation, operation
 from kmjax._runtime.precision import Wide, epsilon, floats, in_working_precision
 from kmjax._runtime.tiling import count, take
@@ -107,9 +109,12 @@ class Nodes(Prior):
 
     def __init__(self, thetas: Any, weights: Any = None):
         require_same_index(thetas=thetas, weights=weights)
+        if isinstance(thetas, range):
+            require_memory((len(thetas),), "The list of nodes", "Use km.Density.", 2, np.int64)
+            thetas = np.arange(thetas.start, thetas.stop, thetas.step)
         # Functions are hidden twice: `release` takes off one layer before the nodes go to `vmap`.
         hidden = jax.tree.map(lambda x: Static(Static(x)) if callable(x) else x, thetas)
-        self.thetas = reference_points(list(thetas) if type(thetas) is range else hidden, "Nodes")
+        self.thetas = reference_points(hidden, "Nodes")
         self.weights = number(weights)
         if weights is not None and (shape := unwrap(self.weights).shape) != (self.length,):
             raise ValueError(

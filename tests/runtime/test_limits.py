@@ -54,3 +54,8 @@ def test_a_rank_above_the_number_of_points_is_no_burden():
 def test_a_degree_too_high_to_list_takes_the_gram_route():
     X = np.array([[1.0, 0.0], [0.999, 0.04], [0.0, 1.0]])
     assert_allclose(km.matvec(km.Linear() ** 500, X, np.ones(3)), ((X @ X.T) ** 500).sum(1), 1e-3)
+
+
+def test_a_range_of_nodes_is_refused_before_it_is_listed():
+    with pytest.raises(ValueError, match="list of nodes"):
+        km.Nodes(range(10**12))
