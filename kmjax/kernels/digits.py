@@ -15,13 +15,18 @@ from jax import Array
 from jax.core import Tracer
 
 from kmjax._linalg.distances import Coordinates
-from kmjax._runtime.holding import Pinned, pin
-from kmjax._runtime.precision import is_single, to_device, unrounded
+from kmjax._runtime.holding import Pinned, nodes, pin
+from kmjax._runtime.precision import in_float64, is_single, to_device, unrounded
+from kmjax._runtime.transforms import fixed
 from kmjax.data.fields import Unusable
 from kmjax.kernel import WithSetUp, replace_all
 from kmjax.params.domains import REFERENCE, Mark
 
 T = TypeVar("T")
+
+_REASON = "These are the last digits of a hyperparameter."
+# Digits are at most this share of their value: the roundings of a short computation in float32.
+_MOST_LOST = 2.0**-18
 
 
 class Digits(Unusable):
@@ -48,7 +53,7 @@ def _rows(value: Any) -> np.ndarray:
 
 
 def _digits(rows: np.ndarray) -> Digits:
-    return Digits(to_device(rows), "These are the last digits of a hyperparameter.")
+    return Digits(to_device(rows), _REASON)
 
 
 def digits_of(value: Any) -> Digits | None:
@@ -61,7 +66,7 @@ def has_digits(value: Array, digits: Digits | None) -> Array:
     if digits is None or digits.rows.shape[1:] != value.shape:
         return jnp.zeros(value.shape, bool)
     high, low = digits.rows
-    return (value == high) & (jnp.abs(low) <= np.finfo(np.float32).eps * jnp.abs(high))
+    return (value == high) & (jnp.abs(low) <= _MOST_LOST * jnp.abs(high))
 
 
 def high_and_low(value: Array, digits: Digits | None) -> Coordinates:
@@ -117,3 +122,28 @@ class WithDigits(WithSetUp):
 def renew_digits(tree: T) -> T:
     """`tree` with the digits of each kernel in it brought up to date."""
     return replace_all(tree, WithDigits, lambda k: k._with_parts(renew_digits)._renewed())
+
+
+def fine_values(tree: Any) -> list[Array]:
+    """The hyperparameters in `tree` that have digits, outer kernels first."""
+    found = (node for node in nodes(tree) if isinstance(node, WithDigits))
+    return [_only_array(kernel._fine_value()) for kernel in found]
+
+
+def with_digits_from(tree: T, wide: Callable[[], list[Array]]) -> T:
+    """`tree` with the digits of `wide()`, which gives its `fine_values` in float64 work."""
+    if not (highs := fine_values(tree)):
+        return tree
+
+    def split(highs: list[Array]) -> list[Array]:
+        return [jnp.stack([high, value - high]) for high, value in zip(highs, wide(), strict=True)]
+
+    rows = iter(in_float64(split)(fixed(highs)))
+
+    def give(kernel: WithDigits) -> WithDigits:
+        digits = Digits(next(rows), _REASON)
+        kernel = kernel._with_parts(lambda parts: replace_all(parts, WithDigits, give))
+        object.__setattr__(kernel, "digits", digits)
+        return kernel
+
+    return replace_all(tree, WithDigits, give)

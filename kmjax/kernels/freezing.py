@@ -39,7 +39,8 @@ def freeze(k: Kernel, *, mesh: Mesh | None = None) -> Kernel:
     """
     require_domains(as_kernel(k))
     with spread_over(mesh):
-        return snapshot(set_up(untied(fixed(k))))
+        # A tie is set up before it is resolved, and what it builds after that.
+        return snapshot(set_up(untied(set_up(fixed(k)))))
 
 
 def snapshot(k: Kernel) -> Frozen:

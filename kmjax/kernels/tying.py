@@ -1,24 +1,32 @@
 """Kernels whose hyperparameters are a function of other parameters."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from kmjax._runtime.holding import Encoded, Held, Pinned, Static, pin_function, release
-from kmjax._runtime.precision import in_working_precision
+from kmjax._runtime.holding import Encoded, Held, Pinned, Static, decode, pin_function, release
+from kmjax._runtime.precision import Wide, in_working_precision, is_single, with_all_digits
+from kmjax._runtime.transforms import fixed, is_traced
+from kmjax.data.fields import Unusable
 from kmjax.data.labels import require_unlabelled
 from kmjax.kernel import Kernel, WithSetUp, plan_of, replace_all
+from kmjax.kernels.digits import fine_values, with_digits_from
 from kmjax.params.domains import parameters, reference, require_domains, unwrap
 from kmjax.params.printing import call
 from kmjax.plans.base import Plan
 
 
 class Tied(WithSetUp):
-    """The kernel `build(params)`, built afresh in every operation."""
+    """The kernel `build(params)`, built afresh in every operation.
+
+    `wide` holds the leaves of `params` in float64, once a float32 program has set the kernel up.
+    """
 
     params: Held
     build: Held = reference()
+    wide: Unusable | None = reference(default=None)
 
     def __repr__(self) -> str:
         return call("tie", self.build, self.params)
@@ -34,10 +42,22 @@ class Tied(WithSetUp):
 
     def _set_up(self) -> Kernel:
         # `build` runs inside the compiled code, since it may make new functions on each call.
-        return self
+        if not is_single() or is_traced(self.params):
+            return self
+        wide = Wide([with_all_digits(x) for x in jax.tree.leaves(decode(self.params))])
+        return dataclasses.replace(self, wide=Unusable(wide, "Files hold params themselves."))
+
+    def _resolved(self) -> Kernel:
+        """`kernel` without ties. A period or a location takes its last digits from float64."""
+        kernel = untied(self.kernel)
+        if self.wide is None or not is_single():
+            return kernel
+        params = jax.tree.unflatten(jax.tree.structure(decode(self.params)), self.wide.rows.value)
+        again = Tied(*fixed((params, self.build)))
+        return with_digits_from(kernel, lambda: fine_values(untied(again.kernel)))
 
     def _plan(self) -> Plan:
-        return plan_of(self.kernel)
+        return plan_of(self._resolved())
 
 
 def _release_outside_kernels(tree: Held) -> Any:
@@ -51,7 +71,7 @@ def untied(k: Kernel) -> Kernel:
 
     def resolve(tied: Tied) -> Kernel:
         require_domains(tied)
-        return untied(tied.kernel)
+        return tied._resolved()
 
     return replace_all(k, Tied, resolve)
 

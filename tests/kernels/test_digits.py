@@ -89,3 +89,16 @@ def test_a_pickle_keeps_the_digits_of_any_hyperparameter():
         copy = pickle.loads(pickle.dumps(2 * k))
         with jax.enable_x64(True):
             assert_allclose(km.distance(copy, [0.0], [0.1]) ** 2, 4 - 4 * np.exp(-0.5), rtol=1e-14)
+
+
+@pytest.mark.slow
+def test_values_that_a_tie_builds(tmp_path):
+    k = km.tie(lambda p: km.Periodic(1, p) + km.Cosine(2 * np.pi / (3 * p)), km.Positive(0.1))
+    expected = periodic(0.1) + np.cos(2 * np.pi / 0.3 * U)
+    assert_allclose(km.gram(k, T), expected, atol=1e-5)
+    km.save(tmp_path / "k.npz", km.regress(k, T, T, 1.0))
+    assert_allclose(km.load(tmp_path / "k.npz", k).mean(T), km.regress(k, T, T, 1.0).mean(T))
+
+    at, times = 1.7e9 + 90, 1.7e9 + 60 * np.arange(4)
+    gate = km.tie(lambda at: km.change_point(km.Constant(1), km.Constant(0), at, 10), at)
+    assert_allclose(km.diag(gate, times), expit((at - times) / 10) ** 2, rtol=1e-5)

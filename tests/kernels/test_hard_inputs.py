@@ -90,7 +90,7 @@ def test_change_point_at_a_unix_time():
     assert_allclose(jax.jit(lambda k: km.diag(k, TIMES))(k), expected, rtol=1e-5)
     assert_allclose(km.distance(k, TIMES)[0, 2], np.ptp(np.sqrt(expected[[0, 2]])), rtol=1e-5)
     with pytest.raises(ValueError, match="rounded too coarsely"):
-        km.diag(km.tie(build, 1.7e9 + 90), TIMES)
+        jax.grad(lambda at: km.diag(build(at), TIMES).sum())(1.7e9 + 90)
 
 
 def pixels():
