@@ -105,15 +105,16 @@ def test_refusals():
 exponential = lambda rate, x: stats.expon.logpdf(x, scale=1 / rate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("log_density", "dim", "message"),
     [
         (exponential, (), "coordinate 0 is 0,"),
-        slow(lambda rate, x: -rate * x, (), "grows without end"),
-        slow(lambda _, x: stats.uniform.logpdf(x, -1, 2), (), "coordinate 0 is -1,"),
-        slow(lambda _, x: jnp.where(x < 1.5, -x * x, -1e10), (), "coordinate 0 is 1.5,"),
-        slow(lambda _, x: stats.gamma.logpdf(x, 0.5), (), "does not fall to 0"),
-        slow(lambda r, x: -x[:2] @ x[:2] + exponential(r, x[2]), (3,), "coordinate 2 is 0,"),
+        (lambda rate, x: -rate * x, (), "grows without end"),
+        (lambda _, x: stats.uniform.logpdf(x, -1, 2), (), "coordinate 0 is -1,"),
+        (lambda _, x: jnp.where(x < 1.5, -x * x, -1e10), (), "coordinate 0 is 1.5,"),
+        (lambda _, x: stats.gamma.logpdf(x, 0.5), (), "does not fall to 0"),
+        (lambda r, x: -x[:2] @ x[:2] + exponential(r, x[2]), (3,), "coordinate 2 is 0,"),
     ],
 )
 def test_a_density_that_does_not_fall_to_zero_is_refused(log_density, dim, message, float32):
