@@ -1,10 +1,14 @@
 """Reading and running traced programs step by step."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from kmjax._runtime.policy import policy
 
 # The parameter that holds the body of each kind of call.
 CALLS = {
@@ -14,11 +18,34 @@ CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+_LAYERS = "dot_general", "conv_general_dilated"
 
 
 def opened(program: Any) -> tuple[Any, Sequence[Any]]:
     """The jaxpr of a program, open or closed, and its constants."""
     return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every step of a traced program, those inside its calls and loops too."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def rows_per_pass(program: Any, entries: int = 0) -> int:
+    """How many points to take at a time through the closed `program` of one point.
+
+    Each keeps so many `entries` beside its activations. A program with more weights takes more
+    points, since each pass reads them all.
+    """
+    results: list[Any] = [
+        x.outvars[0].aval for x in equations(program.jaxpr) if x.primitive.name in _LAYERS
+    ]
+    room = max(policy().pass_entries, sum(math.prod(np.shape(x)) for x in program.consts))
+    rows = room // max(entries + sum(math.prod(x.shape) for x in results), 1)
+    return min(max(rows, 1), policy().tile_rows)
 
 
 def bind(step: JaxprEqn, arrays: Sequence[Any], **changes: Any) -> list[Array]:

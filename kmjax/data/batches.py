@@ -101,6 +101,8 @@ def match(Y: Batch, X: Batch) -> Batch:
     if structure(X) == structure(Y):
         by_name = lambda y, x: y.pick(x.names) if type(x) is type(y) is Table else y
         Y = jax.tree.map(by_name, Y, X, is_leaf=is_field)
+    if len(names := {getattr(batch, "_fields", ()) for batch in (X, Y)} - {()}) > 1:
+        raise ValueError(f"The two sets of points have other fields, or another order: {names}.")
     if _layout(X) != _layout(Y):
         raise ValueError(
             f"The two sets of points differ in shape: {_layout(X)} against {_layout(Y)}. A batch "

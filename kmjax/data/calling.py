@@ -1,17 +1,17 @@
 """Calling a user's function on points, in types that keep its meaning."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from kmjax._runtime.island import on_island
 from kmjax._runtime.precision import float_type, in_float32, in_working_precision
+from kmjax._runtime.programs import equations
 from kmjax.data.batches import Padded
 from kmjax.data.meaning import is_same_work, may_wrap, negates_bits
 from kmjax.data.points import Points
@@ -31,14 +31,6 @@ class _Trace(NamedTuple):
     def run(self) -> Any:
         results = jax.core.eval_jaxpr(self.program.jaxpr, self.program.consts, *self.inputs)
         return jax.tree.unflatten(self.structure, results)
-
-
-def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Every step of a traced program, those inside its calls and loops too."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner)
 
 
 class _Call:

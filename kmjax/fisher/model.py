@@ -14,14 +14,15 @@ from jax.flatten_util import ravel_pytree
 from kmjax._runtime.checks import checked, require_rows
 from kmjax._runtime.holding import Held, PyTree, decode, pin_function, release
 from kmjax._runtime.operations import operation_in
-from kmjax._runtime.policy import policy, rows_per_tile
+from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Keeps16Bits, epsilon, floats, is_16_bit, rounded
+from kmjax._runtime.programs import rows_per_pass
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import any_mapped, fixed, nan_unless
 from kmjax.data.batches import Batch, Padded, as_batch, is_padded
-from kmjax.data.calling import apply, equations, scalar
+from kmjax.data.calling import apply, scalar
+from kmjax.data.integers import require_in_range
 from kmjax.data.points import Points, holds_nan, plain
-from kmjax.fisher.indices import require_in_range
 from kmjax.params.domains import parameters, require_domains, unwrap
 
 # Up to this many parameters, plain scores in float64 are quickest to compile and quick to run.
@@ -29,7 +30,6 @@ SMALL = 1024
 # A network's score errs by about this many roundings, and by this share in a 16-bit type.
 _SCORE_ROUNDINGS, _SCORE_ERROR_IN_16_BITS = 4, 2.0**-8
 
-_LAYERS = "dot_general", "conv_general_dilated"
 
 T = TypeVar("T")
 LogDensity = Callable[[Any, Any], Array]
@@ -137,22 +137,15 @@ class Model(Keeps16Bits):
         columns = [x.reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(tree)]
         return values, jnp.concatenate(columns, axis=1)
 
-    def rows_per_pass(self, X: Points, entries: int = 0) -> int:
-        """How many points like those of `X` to take at a time, if each keeps so many `entries`.
-
-        A large model takes more, since each pass reads all its weights.
-        """
+    def rows_per_pass(self, X: Points, entries: int) -> int:
+        """How many points like those of `X` to score at a time, if each keeps so many `entries`."""
         point = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), X)
-        steps = equations(jax.make_jaxpr(self.log_prob)(point).jaxpr)
-        results: list[Any] = [x.outvars[0].aval for x in steps if x.primitive.name in _LAYERS]
-        room = max(policy().pass_entries, sum(x.size for x in jax.tree.leaves(self)))
-        rows = room // max(entries + sum(math.prod(x.shape) for x in results), 1)
-        return min(max(rows, 1), policy().tile_rows)
+        return rows_per_pass(jax.make_jaxpr(self.log_prob)(point), entries)
 
     def points(self, X: Batch) -> Points:
         """The batch as the log-density will see it, checked."""
         X = self._with_safe_padding(plain(X))
-        require_in_range(fixed(self).log_prob, X, self.rows_per_pass)
+        require_in_range(fixed(self).log_prob, X, "the model's support")
         return X
 
     def _takes_as_indices(self, X: Points) -> bool:

@@ -11,8 +11,9 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
-from kmjax._runtime.operations import operation_in
-from kmjax._runtime.precision import Wide, in_working_precision
+from kmjax._runtime.checks import require
+from kmjax._runtime.operations import float64_operation, operation_in
+from kmjax._runtime.precision import Wide, in_working_precision, is_single
 from kmjax._runtime.transforms import branch, fixed, is_traced
 from kmjax.data.streams import gather
 from kmjax.fisher import streaming, summing
@@ -21,10 +22,18 @@ from kmjax.fisher.kinks import Kink, find_kink
 from kmjax.fisher.metrics.base import Builder
 from kmjax.fisher.metrics.known import known_metric
 from kmjax.fisher.metrics.woodbury import ByReference
+from kmjax.fisher.model import SMALL, Model
 from kmjax.fisher.routes import Problem, choose_route
 from kmjax.fisher.sources.base import FromData, Located
 from kmjax.fisher.sources.given import Given
 from kmjax.fisher.summing import Information
+
+# Float32 rounds by this share, which may move the model by this many standard deviations.
+_ROUNDING, _MOST_SHIFT = 2.0**-24, 1e-2
+_ROUNDED_THETA = (
+    "Under a transformation theta is rounded to float32, which for entry {} may move the model by "
+    "{:.2g} standard deviations. Subtract an offset from it and from the data, or turn on x64."
+)
 
 
 def work_out(problem: Problem) -> Wide[Information]:
@@ -47,8 +56,19 @@ def work_out(problem: Problem) -> Wide[Information]:
     # A log-density may close over traced values, which show only in the result.
     if is_traced((problem, found)):
         moved, kink = operation_in(float64, _move)(problem, located, builder, fixed(found))
+        if is_single() and is_traced(problem.model.theta) and problem.model.size <= SMALL:
+            _require_fine_theta(still.model, fixed(found))
         return moved if kink is None else kink.guard(moved)
     return Wide(found.value._replace(metric=found.value.metric.settled()))
+
+
+@float64_operation
+def _require_fine_theta(model: Model, found: Wide[Information]) -> None:
+    """Fail if a transformation has rounded theta too coarsely, unless the suite fails anyway."""
+    metric, _, findings = found.value
+    shifts = jnp.abs(model.flat()[0]) * _ROUNDING * jnp.sqrt(jnp.diag(metric.matrix(model)))
+    is_sound = jnp.array([check.ok for check in findings.checks]).all()
+    require(~(is_sound & (shifts > _MOST_SHIFT)), _ROUNDED_THETA, shifts.argmax(), shifts.max())
 
 
 def _given(problem: Problem) -> Wide[Information]:

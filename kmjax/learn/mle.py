@@ -11,7 +11,7 @@ from jax import Array
 
 from kmjax._runtime.checks import require_rows
 from kmjax._runtime.holding import Held, hold
-from kmjax._runtime.operations import float64_operation, operation
+from kmjax._runtime.operations import operation_in
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import count, map_tiles, stack_tiles
@@ -98,12 +98,6 @@ def _check(family: _Family, x: Array, X: Batch) -> None:
     require_rows(usable, "The point at row {} holds NaN. Drop it, or fill it in.")
 
 
-# Each of these is indexed by whether the work is in float64.
-_TILES = operation(_tiles), float64_operation(_tiles)
-_LOSSES = operation(_losses), float64_operation(_losses)
-_CHECK = operation(_check), float64_operation(_check)
-
-
 class _Likelihood(Problem):
     """The negated log-likelihood. Its programs are operations, which later calls find compiled."""
 
@@ -112,7 +106,7 @@ class _Likelihood(Problem):
     def __init__(self, log_density: Held, space: Space, X: Batch):
         super().__init__(space, in_float64=space.size <= FEW)
         self.log_density, self.X = log_density, X
-        self.tiles = _TILES[self.in_float64](self.family, X).value
+        self.tiles = operation_in(self.in_float64, _tiles)(self.family, X).value
         # Over a single tile, one more program would take longer to compile than it could save.
         self.together = min(space.size, _TOGETHER) if len(self.tiles[1]) > 1 else 1
 
@@ -122,7 +116,7 @@ class _Likelihood(Problem):
 
     def _one_pass(self, xs: Sequence[np.ndarray], rows: int) -> list[Point]:
         at = self.on_device(np.resize(xs, (rows, self.space.size)))
-        found = _LOSSES[self.in_float64](self.family, at, self.tiles).value
+        found = operation_in(self.in_float64, _losses)(self.family, at, self.tiles).value
         columns = (np.asarray(part, float)[: len(xs)] for part in (at, *found))
         return [Point(x, float(loss), gradient) for x, loss, gradient in zip(*columns, strict=True)]
 
@@ -137,7 +131,7 @@ class _Likelihood(Problem):
 
     def complaint(self, x: np.ndarray) -> str:
         try:
-            _CHECK[self.in_float64](self.family, self.on_device(x), self.X)
+            operation_in(self.in_float64, _check)(self.family, self.on_device(x), self.X)
         except ValueError as error:
             return str(error)
         return ""

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from kmjax._runtime.operations import float64_operation, operation
+from kmjax._runtime.operations import operation_in
 from kmjax._runtime.precision import Wide, float_type, rounded, to_device, with_all_digits
 from kmjax.kernel import Kernel
+from kmjax.kernels.digits import renew_digits
 from kmjax.learn.free import (
     MARGIN,
     bounds,
@@ -75,11 +76,6 @@ def _values(arrays: Any, x: Array) -> Wide[list[Array]]:
     return Wide(jax.tree.leaves(to_natural(arrays, unravel(arrays, x))))
 
 
-# Each of these is indexed by whether the work is in float64.
-_POSITION = operation(_position), float64_operation(_position)
-_VALUES = operation(_values), float64_operation(_values)
-
-
 class Problem(abc.ABC):
     """A loss on a space, computed `in_float64` or else in the working precision.
 
@@ -101,17 +97,21 @@ class Problem(abc.ABC):
 
     def position(self, arrays: Any) -> np.ndarray:
         """The free vector of `arrays`, a little inside any bound that they lie on."""
-        return np.asarray(_POSITION[self.in_float64](without_pinned(arrays)).value, float)
+        return np.asarray(
+            operation_in(self.in_float64, _position)(without_pinned(arrays)).value, float
+        )
 
     def params(self, x: np.ndarray) -> Any:
         """The parameters at `x`, with their marks, in the caller's type."""
-        values = _VALUES[self.in_float64](without_pinned(self.arrays), self.on_device(x)).value
+        values = operation_in(self.in_float64, _values)(
+            without_pinned(self.arrays), self.on_device(x)
+        ).value
         kept = [
             rounded(np.asarray(value)) if leaf.trained else leaf.value
             for leaf, value in zip(leaves(self.arrays), values, strict=True)
         ]
         arrays = jax.tree.unflatten(jax.tree.structure(self.arrays), kept)
-        return eqx.combine(arrays, self.space.rest)
+        return renew_digits(eqx.combine(arrays, self.space.rest))
 
     def on_device(self, x: np.ndarray | float) -> Array:
         with np.errstate(over="ignore"):

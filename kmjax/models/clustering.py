@@ -7,6 +7,8 @@ import numpy as np
 from jax import Array
 from scipy.spatial.distance import cdist
 
+from kmjax._runtime.holding import require_key
+
 _MAX_ITEMS = 20_000  # the centres are found on at most this many items
 _STARTS, _STEPS = 4, 15
 # A squared distance below this share of a squared norm keeps under six digits in a matmul.
@@ -27,9 +29,7 @@ class Clusters(NamedTuple):
 
 def generator(key: Array) -> np.random.Generator:
     """A NumPy generator seeded by a JAX key: set-up work on the host needs no compilation."""
-    if not isinstance(key, jax.Array):
-        raise TypeError(f"key must be a JAX key such as jax.random.key(0), got {key!r:.60}.")
-    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    return np.random.default_rng(np.asarray(jax.random.key_data(require_key(key))))
 
 
 def _squares(X: np.ndarray, norms: np.ndarray, centres: np.ndarray) -> np.ndarray:

@@ -109,7 +109,7 @@ def _total(theta: Theta, X: Array, mask: Array) -> Array:
         return total(joint + (_log_peaks(theta) - squares.sum(axis=1) / 2)[:, None])
 
     roundoff = epsilon() * jnp.maximum(squares.max(), squares.sum(axis=1).max() / 10)
-    cancels = any_mapped(roundoff > (1e-4 if epsilon() > 1e-10 else 1e-11))
+    cancels = any_mapped(roundoff > (1e-4 if is_single() else 1e-11))
     return jax.lax.cond(cancels, jax.checkpoint(lambda: total(_joint(theta, X))), by_matmul)
 
 

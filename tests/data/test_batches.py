@@ -1,5 +1,7 @@
 """Data as people hold it."""
 
+import collections
+
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -107,3 +109,9 @@ def test_pad():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_records_with_their_fields_in_another_order_are_refused():
+    first, second = (collections.namedtuple("Row", names)(0.0, 1.0) for names in ("a b", "b a"))
+    with pytest.raises(ValueError, match="other fields"):
+        km.RBF()(first, second)

@@ -202,3 +202,15 @@ def test_a_smooth_kernel_with_little_noise():
     assert_allclose(found, 1546.708, atol=1e-3)
     posterior = km.regress(km.RBF(), t, np.sin(t), noise=1e-8)
     assert_allclose(jax.jit(lambda p: p.mean([1.0, 2.5]))(posterior), np.sin([1, 2.5]), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_theta_that_a_transformation_rounds_too_coarsely_is_refused(float32):
+    times = 1.7e9 + np.array([40.0, 50, 60])
+    normal = lambda mean, x: -((x - mean) ** 2) / 50
+    k = km.Fisher(normal, 1.7e9 + 50, km.Empirical(times))
+    for diagonal in km.diag(k, times), jax.jit(lambda: km.diag(k, times))():
+        np.testing.assert_allclose(diagonal, [1.5, 0, 1.5], atol=1e-5)
+    centred = km.Fisher(normal, 1.7e9 + 50, km.Continuous())
+    with pytest.raises(ValueError, match="theta is rounded"):
+        jax.grad(lambda k: km.diag(k, times).sum())(centred)

@@ -90,7 +90,7 @@ def test_change_point_at_a_unix_time():
     assert_allclose(jax.jit(lambda k: km.diag(k, TIMES))(k), expected, rtol=1e-5)
     assert_allclose(km.distance(k, TIMES)[0, 2], np.ptp(np.sqrt(expected[[0, 2]])), rtol=1e-5)
     with pytest.raises(ValueError, match="rounded too coarsely"):
-        km.diag(km.tie(build, 1.7e9 + 90), TIMES)
+        jax.grad(lambda at: km.diag(build(at), TIMES).sum())(1.7e9 + 90)
 
 
 def pixels():
@@ -117,6 +117,17 @@ def test_normalize_in_products_gradients_and_far_from_the_origin():
     assert_allclose(K[0], np.exp(-(np.arange(4) ** 2) / 2), rtol=1e-5)
     with pytest.raises(ValueError, match="rounding swamps"):
         km.gram(build(1.0), TIMES)
+
+
+@pytest.mark.slow
+def test_normalize_of_a_power_that_overflows():
+    X = pixels() * np.arange(1, 6)[:, None] + 100 * np.eye(5, 64)
+    K = (X @ X.T + 1) ** 12 + np.eye(5)
+    expected = K / np.sqrt(np.outer(np.diag(K), np.diag(K)))
+    found = km.gram(km.normalize((km.Linear() + 1) ** 12 + km.RBF()), X)
+    assert_allclose(found, expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="overflows at row 1"):
+        km.gram(km.normalize(km.Linear() ** 3 + km.RBF()), [1.0, 1.7e9])
 
 
 def test_solve_scales_with_b():
