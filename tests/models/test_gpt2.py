@@ -179,6 +179,7 @@ def test_the_sampler_draws_from_theta_with_the_given_prompts_and_lengths(model):
         assert_drawn_from(labels.values[rows, : len(prompt) + length], exact)
 
 
+@pytest.mark.slow
 def test_labels_are_drawn_apart_on_the_real_prefixes(model):
     prefixes, real = jax.tree.map(lambda x: x[0], model.pad([[1, 0]], prompts=[[2]], length=4))
     draw = jax.jit(jax.vmap(model.draw_labels, (0, None, None)))
