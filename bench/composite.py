@@ -1,8 +1,9 @@
-"""The Gram matrix of RBF * Matern 3/2 + Matern 5/2 + Matern 1/2, for n = 4096 and d = 16."""
+"""The Gram matrix of RBF * Matern 3/2 + Matern 5/2 + Matern 1/2, on 16 coordinates."""
 
 import jax
 import jax.numpy as jnp
 
+from bench.devices import to_torch
 from bench.gram import points
 from bench.harness import race
 
@@ -44,11 +45,10 @@ def sklearn():
 
 
 def gpytorch():
-    import torch
     from gpytorch.kernels import MaternKernel, RBFKernel
 
-    X = torch.from_numpy(points(16))
-    scaled = lambda k, s: k.to(X.dtype).initialize(lengthscale=torch.tensor(s, dtype=X.dtype))
+    X = to_torch(points(16))
+    scaled = lambda k, s: k.to(X).initialize(lengthscale=X.new_tensor(s))
     k = expression(lambda s: scaled(RBFKernel(), s), lambda s, nu: scaled(MaternKernel(nu), s))
     k.requires_grad_(False)
     return lambda: k(X).to_dense()

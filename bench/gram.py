@@ -1,4 +1,4 @@
-"""An RBF Gram matrix, 4096 x 4096, against the peers and a bare matmul of that shape."""
+"""An RBF Gram matrix, 4096 x 4096 on a CPU, against the peers and a bare matmul of that shape."""
 
 import math
 import statistics
@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bench.devices import sized, to_torch
 from bench.harness import race
 
 
-def points(dim, n=4096):
+def points(dim, n=None):
+    n = n or sized(4096, 16_384)
     dtype = jax.dtypes.canonicalize_dtype(float)
     return np.random.default_rng(0).normal(size=(n, dim)).astype(dtype)
 
@@ -47,11 +49,10 @@ def sklearn(dim):
 
 def gpytorch(dim):
     import gpytorch
-    import torch
 
-    X = torch.from_numpy(points(dim))
-    k = gpytorch.kernels.RBFKernel().to(X.dtype).requires_grad_(False)
-    k.lengthscale = torch.tensor(dim**0.5, dtype=X.dtype)
+    X = to_torch(points(dim))
+    k = gpytorch.kernels.RBFKernel().to(X).requires_grad_(False)
+    k.lengthscale = X.new_tensor(dim**0.5)
     return lambda: k(X).to_dense()
 
 

@@ -1,16 +1,15 @@
 """Runs each contender in a process of its own, compares the results, then reports the ratios."""
 
-import ctypes
 import importlib
 import multiprocessing
-import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from bench.devices import on_gpu, peak_mb, reset_peak, wait_for
 
 # A contender is a module-level function. It takes the case's keyword arguments, does its imports
 # and set-up, and returns the work: a function of no arguments that gives an array or a tuple.
@@ -21,7 +20,8 @@ class Run(NamedTuple):
     """One contender's figures.
 
     `peak_mb` is the process's peak, with imports and compilation. `working_mb` is how far that peak
-    rises during one warm call, less the result itself.
+    rises during one warm call, less the result itself. On a GPU the peak is the device's, and the
+    working memory is not known.
     """
 
     seconds: float
@@ -38,25 +38,18 @@ class Row(NamedTuple):
     runs: dict[str, Run | None]
 
 
-def _peak_mb() -> float:
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**10
-
-
-def _reset_peak() -> None:
-    """Hand freed memory back to Linux, and start its count of the peak afresh."""
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-
-
 def _finish(result: Any) -> list[Any]:
     parts = list(result) if isinstance(result, tuple) else [result]
     for part in parts:
-        getattr(part, "block_until_ready", lambda: None)()
+        wait_for(part)
     return parts
 
 
 def _measure(contender: Contender, options: dict[str, Any], x64: bool) -> Run | None:
-    importlib.import_module("jax").config.update("jax_enable_x64", x64)
+    config = importlib.import_module("jax").config
+    config.update("jax_enable_x64", x64)
+    # On a GPU, JAX's default matmul keeps three digits, where kmjax and PyTorch keep all.
+    config.update("jax_default_matmul_precision", "highest" if on_gpu() else None)
     try:
         work = contender(**options)
     except ImportError:
@@ -65,16 +58,16 @@ def _measure(contender: Contender, options: dict[str, Any], x64: bool) -> Run | 
     while len(times) < 2 or (len(times) < 16 and sum(times[1:]) < 1.5):
         parts = None
         if len(times) == 1:
-            peak = _peak_mb()
-            _reset_peak()
-            before = _peak_mb()
+            peak = peak_mb()
+            reset_peak()
+            before = peak_mb()
         start = time.perf_counter()
         parts = _finish(work())
         times.append(time.perf_counter() - start)
         if len(times) == 2:
-            rise = _peak_mb() - before
-    peak = max(peak, _peak_mb())
-    flat = [np.asarray(part).ravel() for part in parts]
+            rise = peak_mb() - before
+    peak = max(peak, peak_mb())
+    flat = [np.asarray(x.cpu() if hasattr(x, "cpu") else x).ravel() for x in parts]
     sample = [x[np.random.default_rng(0).integers(x.size, size=20_000)] for x in flat]
     return Run(
         min(times[1:]), times[0], peak, max(rise - sum(x.nbytes for x in flat) / 2**20, 0), sample
@@ -109,10 +102,10 @@ def race(
             if name not in unchecked:
                 slack = tolerance * np.abs(theirs).max()
                 np.testing.assert_allclose(mine, theirs, rtol=0, atol=slack, err_msg=name)
+        working = "" if on_gpu() else f", {run.working_mb:5.0f} working"
         print(
             f"  {name:<14} {run.seconds * 1e3:9.1f} ms  {run.seconds / ours.seconds:6.2f}x   first "
-            f"call {run.first_seconds:6.2f} s   peak {run.peak_mb:5.0f} MB, "
-            f"{run.working_mb:5.0f} working",
+            f"call {run.first_seconds:6.2f} s   peak {run.peak_mb:5.0f} MB{working}",
             flush=True,
         )
     return Row(case, runs)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bench.devices import on_gpu, sized, to_torch
 from bench.harness import Row, race
 
 MLP = "*.mlp.*.weight"
@@ -111,8 +112,6 @@ def everything(n=32, queries=4, structures=("Identity", "diagonal", "kronecker",
 LAYERS, WIDTH, HEADS, WORDS, LENGTH = 4, 256, 4, 2048, 64
 # This is about a tenth of the mean diagonal entry of the small GPT's information.
 SMALL_DAMPING = 3e-3
-# kronfluence's batch of training sequences.
-BATCH = 16
 
 
 def small_config():
@@ -148,7 +147,7 @@ def torch_twin(weights):
     class Twin(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.held = {name: torch.from_numpy(value) for name, value in weights.items()}
+            self.held = {name: to_torch(value) for name, value in weights.items()}
             self.scored = torch.nn.ModuleDict()
             for i, part in itertools.product(range(LAYERS), ("c_fc", "c_proj")):
                 matrix = self.held.pop(f"h.{i}.mlp.{part}.weight")
@@ -196,15 +195,18 @@ def kronfluence(weights, n, queries, fitted):
             return self.compute_train_loss(batch, model)
 
     X, Q = (torch.utils.data.TensorDataset(torch.from_numpy(x)) for x in random_tokens(n, queries))
+    batch_size = sized(16, 512)
     task, folder = LanguageModelling(), str(Path(weights).parent)
     model = prepare_model(torch_twin(dict(np.load(weights))), task)
-    analyzer = Analyzer("bench", model, task, cpu=True, disable_tqdm=True, output_dir=folder)
+    analyzer = Analyzer(
+        "bench", model, task, cpu=not on_gpu(), disable_tqdm=True, output_dir=folder
+    )
 
     def fit():
         analyzer.fit_all_factors(
             "factors",
             X,
-            per_device_batch_size=BATCH,
+            per_device_batch_size=batch_size,
             factor_args=FactorArguments(strategy="ekfac", use_empirical_fisher=True),
             overwrite_output_dir=True,
         )
@@ -218,7 +220,7 @@ def kronfluence(weights, n, queries, fitted):
             query_dataset=Q,
             train_dataset=X,
             per_device_query_batch_size=queries,
-            per_device_train_batch_size=BATCH,
+            per_device_train_batch_size=batch_size,
             score_args=ScoreArguments(damping_factor=SMALL_DAMPING),
             overwrite_output_dir=True,
         )
@@ -229,9 +231,10 @@ def kronfluence(weights, n, queries, fitted):
     return work
 
 
-def kronecker(n=512, queries=32) -> list[Row]:
+def kronecker(n=None, queries=32) -> list[Row]:
     from kmjax.models import gpt2
 
+    n = n or sized(512, 16_384)
     with tempfile.TemporaryDirectory() as folder:
         # The weights go through a file, so that no JAX work adds to kronfluence's peak.
         weights = Path(folder) / "weights.npz"

@@ -1,10 +1,11 @@
-"""The marginal likelihood and its gradient: a per-coordinate RBF, n = 3000, d = 8, float64.
+"""The marginal likelihood and its gradient: a per-coordinate RBF, d = 8, float64.
 
 Each contender gives the value and the gradient in the logs of the scale, lengthscales and noise.
 """
 
 import numpy as np
 
+from bench.devices import sized, to_torch
 from bench.harness import race
 
 SCALE, NOISE = 1.5, 0.1
@@ -79,13 +80,13 @@ def gpytorch(n, d):
     import gpytorch as gpt
     import torch
 
-    X, y, lengthscales = map(torch.as_tensor, _problem(n, d))
+    X, y, lengthscales = map(to_torch, _problem(n, d))
     in_logs = lambda: gpt.constraints.Positive(torch.exp, torch.log)
     rbf = gpt.kernels.RBFKernel(ard_num_dims=d, lengthscale_constraint=in_logs())
-    kernel = gpt.kernels.ScaleKernel(rbf, outputscale_constraint=in_logs()).double()
-    likelihood = gpt.likelihoods.GaussianLikelihood(noise_constraint=in_logs()).double()
+    kernel = gpt.kernels.ScaleKernel(rbf, outputscale_constraint=in_logs()).to(X)
+    likelihood = gpt.likelihoods.GaussianLikelihood(noise_constraint=in_logs()).to(X)
     rbf.lengthscale = lengthscales
-    kernel.outputscale, likelihood.noise = torch.tensor([SCALE, NOISE], dtype=torch.float64)
+    kernel.outputscale, likelihood.noise = X.new_tensor([SCALE, NOISE])
     logs = kernel.raw_outputscale, rbf.raw_lengthscale, likelihood.raw_noise
 
     def work():
@@ -94,7 +95,7 @@ def gpytorch(n, d):
             prior = gpt.distributions.MultivariateNormal(torch.zeros_like(y), kernel(X))
             value = likelihood(prior).log_prob(y)
             gradients = torch.autograd.grad(value, logs)
-        return value.item(), torch.cat([g.ravel() for g in gradients]).numpy()
+        return value.item(), torch.cat([g.ravel() for g in gradients])
 
     return work
 
@@ -119,6 +120,7 @@ def main():
         "GPyTorch": gpytorch,
         "LAPACK": lapack,
     }
-    case = "likelihood and gradient, per-coordinate RBF, n = 3000, d = 8, float64"
+    n = sized(3000, 12_000)
+    case = f"likelihood and gradient, per-coordinate RBF, n = {n}, d = 8, float64"
     # GPJax adds a jitter of 1e-6 to the noise.
-    return [race(case, contenders, tolerance=1e-4, x64=True, unchecked=("LAPACK",), n=3000, d=8)]
+    return [race(case, contenders, tolerance=1e-4, x64=True, unchecked=("LAPACK",), n=n, d=8)]
