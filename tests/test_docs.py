@@ -1,5 +1,6 @@
-"""Runs the Python blocks of each page in order, with JAX's default settings, as a reader would."""
+"""Runs the Python blocks of each page in order, and each docstring example, as a reader would."""
 
+import doctest
 import re
 import sys
 import types
@@ -7,7 +8,10 @@ from pathlib import Path
 
 import jax
 import matplotlib
+import numpy as np
 import pytest
+
+import kmjax as km
 
 matplotlib.use("agg")
 ROOT = Path(__file__).parents[1]
@@ -33,3 +37,15 @@ def test_page_runs(page, monkeypatch):
     arrays = {name: x for name, x in vars(module).items() if isinstance(x, jax.Array)}
     floats = {name: x for name, x in arrays.items() if jax.numpy.issubdtype(x.dtype, float)}
     assert [name for name, x in floats.items() if jax.numpy.isnan(x).any()] == []
+
+
+EXAMPLES = [name for name in km.__all__ if ">>>" in (getattr(km, name).__doc__ or "")]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[] if x == "gram" else pytest.mark.slow) for x in EXAMPLES]
+)
+def test_docstring_example(float32, name):
+    names = {"jax": jax, "km": km, "np": np}
+    example = doctest.DocTestParser().get_doctest(getattr(km, name).__doc__, names, name, None, 0)
+    assert doctest.DocTestRunner().run(example) == (0, len(example.examples))

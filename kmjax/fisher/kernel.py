@@ -66,6 +66,12 @@ class Fisher(WithSetUp, Keeps16Bits):
         damping: the multiple of the identity to add to I, or a `Relative` one. It is trained only
             if marked.
         normalized: false if the log-density lacks a normaliser that depends on theta.
+
+    Examples:
+        >>> normal = lambda mean, x: -((x - mean) ** 2) / 8  # The variance is 4.
+        >>> k = km.Fisher(normal, 1.0, km.Continuous())
+        >>> round(float(k(3.0, 5.0)), 4)
+        2.0
     """
 
     theta: Held

@@ -1,7 +1,7 @@
 """Kernels with a hyperparameter that float32 is too coarse for: a period, or a place in time.
 
-Setting such a kernel up puts the digits that rounding loses beside the value, as one more leaf. That
-leaves the structure the same for all values, so that a new one does not recompile.
+Setting such a kernel up puts the digits that rounding loses beside the value, as one more leaf.
+The structure is then the same for all values, so a new one does not recompile.
 """
 
 import dataclasses

@@ -71,6 +71,11 @@ def fit(
         key: seeds the starts and the minibatches.
         tolerance: the relative gain that counts as none. The default is near round-off.
         progress: whether a run of over a second shows a bar, in a terminal or a notebook.
+
+    Examples:
+        >>> result = km.fit(lambda scale: scale + 4 / scale, km.Positive(1.0))
+        >>> result.converged, round(float(result.params.value), 4)
+        (True, 2.0)
     """
     swapped = not callable(loss) or isinstance(loss, Kernel)
     if swapped or (optimizer is not None and not hasattr(optimizer, "update")):

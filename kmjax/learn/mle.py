@@ -44,6 +44,11 @@ def mle(
 
     `theta` is the start, and its marks are kept. The result is that of `fit`, whose options these
     are: `params` is the estimate, and `loss` the negated log-likelihood.
+
+    Examples:
+        >>> estimate = km.mle(lambda mean, x: -((x - mean) ** 2) / 2, 0.0, [1, 2, 6])
+        >>> round(float(estimate.params), 4)
+        3.0
     """
     held, batch = pin_log_density(log_density), as_batch(X)
     if not count(batch):

@@ -28,6 +28,10 @@ def log_marginal_likelihood(
     `y` has shape (n,) or (n, c). `noise` is a variance: a number, a mark, or one per point.
     A kernel with m < n features takes O(n m^2) time, and any other O(n^3). With
     `method="iterative"` or an `Iterative`, it is a stochastic estimate in memory linear in n.
+
+    Examples:
+        >>> round(float(km.log_marginal_likelihood(km.RBF(), [0.0], [2.0], noise=1.0)), 4)
+        -2.2655
     """
     return _log_marginal_likelihood(as_kernel(k), *as_observations(X, y, noise), as_method(method))
 

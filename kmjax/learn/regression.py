@@ -71,6 +71,11 @@ def regress(k: Kernel, X: Any, y: Any, noise: Any, *, method: Method = "direct")
     `y` has shape (n,) or (n, c). `noise` is a variance: a number, a mark, or one per point. The
     mean is kernel ridge regression with `noise` as the penalty. With `method="iterative"` or an
     `Iterative`, the Gram matrix is never held.
+
+    Examples:
+        >>> posterior = km.regress(km.RBF(), [0.0], [2.0], noise=1.0)
+        >>> posterior.mean([0.0]).tolist(), posterior.variance([0.0]).tolist()
+        ([1.0], [0.5])
     """
     arguments, settings = as_observations(X, y, noise), as_method(method)
     k = set_up(as_kernel(k))

@@ -24,6 +24,10 @@ def gram(k: Kernel, X: Any, Y: Any = None, *, mesh: Mesh | None = None) -> Array
     """The (n, m) matrix of `k(x, y)` over the points of `X` and of `Y`, which defaults to `X`.
 
     `X` may be a `Stream`. With a `mesh`, its devices share the rows.
+
+    Examples:
+        >>> km.gram(km.Linear() + 1.0, [1, 2]).tolist()
+        [[2.0, 3.0], [3.0, 5.0]]
     """
     k = as_kernel(k)
     with spread_over(mesh):

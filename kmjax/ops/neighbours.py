@@ -39,6 +39,10 @@ def nearest(k: Kernel, queries: Any, X: Any, top: int = 10, *, mesh: Mesh | None
         X: a batch or a `Stream`, which is read once.
         top: how many points to give for each query.
         mesh: its devices share the points of `X`.
+
+    Examples:
+        >>> km.nearest(km.RBF(), [0.9], [0.0, 1.0, 2.0, 3.0], top=2).indices.tolist()
+        [[1, 0]]
     """
     k, queries, top = as_kernel(k), as_batch(queries), positive_integer(top, "top")
     if not isinstance(X, Stream):

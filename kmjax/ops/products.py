@@ -28,6 +28,10 @@ def matvec(k: Kernel, X: Any, V: Any, Y: Any = None, *, mesh: Mesh | None = None
     """`gram(k, X, Y) @ V` for `V` of shape (m,) or (m, c), in memory linear in the points.
 
     Parts of `k` with few features cost two thin matmuls. With a `mesh`, its devices share the rows.
+
+    Examples:
+        >>> km.matvec(km.Linear(), [1, 2], [10, 1]).tolist()
+        [12.0, 24.0]
     """
     require_same_index(points=X if Y is None else Y, V=V)
     X, Y = as_batches(X, Y)

@@ -86,6 +86,12 @@ def standard_errors(k: Kernel, X: Any, robust: bool = False) -> PyTree:
         k: a `km.Fisher` kernel at the estimate, with the full and undamped information.
         X: the sample. A `Conditional` information is taken at its covariates.
         robust: whether to use the sandwich (HC0), which holds if the model is wrong.
+
+    Examples:
+        >>> coin = lambda logit, x: jax.nn.log_sigmoid((2 * x - 1) * logit)
+        >>> k = km.Fisher(coin, 0.0, km.Finite([0, 1]))
+        >>> round(float(km.standard_errors(k, [0, 1] * 50)), 4)
+        0.2
     """
     return _standard_errors(*on_sample(k, X, "standard_errors"), bool(robust))
 

@@ -47,6 +47,12 @@ def score_test(k: Kernel, X: Any, df: int | None = None, *, tested: Any = None) 
         df: the degrees of freedom, by default the number of directions that are tested.
         tested: a list of theta's top-level keys, or booleans shaped like theta. The other entries
             are nuisance, which should have been fitted to `X`, and are projected out of the score.
+
+    Examples:
+        >>> coin = lambda logit, x: jax.nn.log_sigmoid((2 * x - 1) * logit)
+        >>> test = km.score_test(km.Fisher(coin, 0.0, km.Finite([0, 1])), [1] * 60 + [0] * 40)
+        >>> round(float(test.statistic), 4), round(float(test.pvalue), 4)
+        (4.0, 0.0455)
     """
     if df is not None and not (isinstance(df, numbers.Real | Array) and df > 0):
         raise ValueError(f"df must be a positive number, got {df!r}.")

@@ -43,6 +43,11 @@ def mmd_test(k: Kernels, X: Any, Y: Any, key: Array, num_resamples: int = 999) -
     """The permutation test that `X` and `Y` come from one distribution: `statistic` and `pvalue`.
 
     The statistic is `mmd`. A list of kernels gives one test, with a statistic for each.
+
+    Examples:
+        >>> X = np.linspace(0, 1, 30)
+        >>> round(float(km.mmd_test(km.RBF(), X, X + 2, jax.random.key(0)).pvalue), 4)
+        0.001
     """
     (kernels, shape), (X, Y) = as_kernels(k), _samples(X, Y)
     columns = num_columns(key, num_resamples, count(X) + count(Y))
