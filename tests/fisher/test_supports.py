@@ -203,6 +203,9 @@ def test_dropped_constants_and_cancelling_parameters_are_harmless(precision):
         (unit, "beta", (0.1, 0.1), "singular at an end"),
     ],
 )
+@pytest.mark.parametrize(
+    "precision", ["float32", pytest.param("float64", marks=pytest.mark.slow)], indirect=True
+)
 def test_unsound_models_are_refused(precision, kernel, name, theta, message):
     with pytest.raises(ValueError, match=message):
         km.gram(kernel(name, theta), expit(Z))

@@ -96,6 +96,7 @@ def test_far_points_are_right_or_an_error():
     assert (np.isnan(K) == spoiled | spoiled[:, None]).all()
 
 
+@pytest.mark.slow
 def test_sharp_likelihoods_are_right_or_an_error():
     def sharp(sd, mean, x):
         return stats.norm.logpdf(x, mean, sd)

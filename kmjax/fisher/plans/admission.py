@@ -26,8 +26,8 @@ def points_of(problem: Problem, X: Batch) -> Points:
 
 def are_alike(X: Points, Y: Points) -> bool:
     """Whether the points of two plain batches have the same parts, shapes and types."""
-    kinds = lambda batch: [(x.shape[1:], x.dtype) for x in jax.tree.leaves(batch)]
-    return jax.tree.structure(X) == jax.tree.structure(Y) and kinds(X) == kinds(Y)
+    kind = lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+    return jax.tree.flatten(jax.tree.map(kind, X)) == jax.tree.flatten(jax.tree.map(kind, Y))
 
 
 def admit(problem: Problem, X: Points, log_probs: Array, finite: Array) -> Array:
