@@ -3,9 +3,13 @@
 from typing import Any
 
 import jax
-import numpy as np
 
 from kmjax.data.reading import column_names, index_of, is_container
+
+_LABELLED_HYPERPARAMETER = (
+    "A hyperparameter goes by position, so the labels of this one would be ignored. Put it in the "
+    "order of your data and drop them, as in values[frame.columns].to_numpy()."
+)
 
 
 def require_same_index(**parts: Any) -> None:
@@ -31,12 +35,8 @@ def require_same_index(**parts: Any) -> None:
             )
 
 
-def require_unlabelled(value: Any) -> None:
-    """Raise if a hyperparameter has labels: it is kept as an array, which goes by position."""
-    index = index_of(value)
-    has_labels = index is not None and not np.array_equal(index, np.arange(len(index)))
-    if has_labels or column_names(value) is not None:
-        raise ValueError(
-            "A hyperparameter goes by position, so the labels of this one would be ignored. Put "
-            "it in the order of your data and drop them, as in values[frame.columns].to_numpy()."
-        )
+def require_unlabelled(value: Any, message: str = _LABELLED_HYPERPARAMETER) -> None:
+    """Raise if `value` has labels: it is kept as an array, which goes by position."""
+    for labels in index_of(value), column_names(value):
+        if labels is not None and list(labels) != list(range(len(labels))):
+            raise ValueError(message)

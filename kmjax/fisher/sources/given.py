@@ -11,10 +11,16 @@ from jax import Array
 from kmjax._runtime.holding import Held, pin, release
 from kmjax._runtime.operations import operation
 from kmjax.data.calling import apply
+from kmjax.data.labels import require_unlabelled
 from kmjax.fisher.model import Model
 from kmjax.fisher.sources.base import Source
 from kmjax.params.domains import is_numbers, reference, unwrap
 from kmjax.params.printing import call
+
+_LABELLED = (
+    "Known goes by position, so these labels would be ignored. Put the entries in the order of "
+    "theta, in which a dict's keys are sorted, and drop the labels with .to_numpy()."
+)
 
 
 class Given(Source):
@@ -55,6 +61,7 @@ class Known(Given):
 
     def __init__(self, value: Any):
         def leaf(x: Any) -> Any:
+            require_unlabelled(x, _LABELLED)
             is_whole = isinstance(x, Array) and jnp.issubdtype(x.dtype, jnp.integer)
             if is_numbers(x) or (hasattr(x, "__array__") and not isinstance(x, Array)):
                 x = np.asarray(x)
