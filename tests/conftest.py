@@ -1,7 +1,12 @@
+import itertools
+
 import jax
 import pytest
 
 jax.config.update("jax_enable_x64", True)
+
+TESTS_BETWEEN_RELEASES = 100
+_tests_run = itertools.count(1)
 
 
 def pytest_addoption(parser):
@@ -17,6 +22,14 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--thorough"):
         pytest.skip("slow: run with --thorough")
+
+
+@pytest.fixture(autouse=True)
+def release_programs():
+    """Each compiled program maps memory, and a process crashes at Linux's limit of 65,530 maps."""
+    yield
+    if next(_tests_run) % TESTS_BETWEEN_RELEASES == 0:
+        jax.clear_caches()
 
 
 @pytest.fixture
