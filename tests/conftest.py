@@ -25,10 +25,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def release_programs():
-    """Each compiled program maps memory, and a process crashes at Linux's limit of 65,530 maps."""
+def release_programs(pytestconfig):
+    """Each compiled program maps memory, and a thorough run would pass Linux's limit on maps."""
     yield
-    if next(_tests_run) % TESTS_BETWEEN_RELEASES == 0:
+    if pytestconfig.getoption("--thorough") and next(_tests_run) % TESTS_BETWEEN_RELEASES == 0:
         jax.clear_caches()
 
 
