@@ -58,8 +58,14 @@ def fingerprint(value: Any) -> Fingerprint:
     return Fingerprint(walk.hash.digest(), is_cached)
 
 
+def reads_attribute(value: Any, name: str) -> bool:
+    """Whether any of the user's code that `value` reaches reads an attribute of this name."""
+    return name in _Walk(value, ignored=set()).read
+
+
 @functools.cache
-def _is_library_file(path: str) -> bool:
+def is_library_file(path: str) -> bool:
+    """Whether a source file belongs to Python, to kmjax or to an installed package."""
     folders = Path(path).parts
     return path.startswith(_LIBRARY_ROOTS) or bool({"site-packages", "dist-packages"} & {*folders})
 
@@ -70,7 +76,7 @@ def _is_library_module(name: str) -> bool:
         return False
     for module in sys.modules.get(name), sys.modules.get(package):
         if path := getattr(module, "__dict__", {}).get("__file__"):
-            return _is_library_file(path)
+            return is_library_file(path)
     return package in sys.stdlib_module_names
 
 
@@ -216,11 +222,11 @@ class _Walk:
     @staticmethod
     def _wraps_own_code(wrapper: Any) -> bool:
         code = getattr(wrapper.__wrapped__, "__code__", None)
-        return code is None or not _is_library_file(code.co_filename)
+        return code is None or not is_library_file(code.co_filename)
 
     def _function(self, fn: types.FunctionType) -> Iterable[Any]:
         code, cells = fn.__code__, _cells(fn)
-        if _is_library_file(code.co_filename):
+        if is_library_file(code.co_filename):
             return _identity(code), *filter(callable, cells.values())
         used = usage(code)
         self.functions += 1

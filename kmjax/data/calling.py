@@ -1,5 +1,6 @@
 """Calling a user's function on points, in types that keep its meaning."""
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -9,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kmjax._runtime.fingerprints import reads_attribute
 from kmjax._runtime.island import on_island
 from kmjax._runtime.precision import float_type, in_float32, in_working_precision
 from kmjax._runtime.programs import equations
 from kmjax.data.batches import Padded
 from kmjax.data.meaning import is_same_work, may_wrap, negates_bits
 from kmjax.data.points import Points
+from kmjax.data.widths import depends_on_width
 
 T = TypeVar("T")
 Types = dict[int, np.dtype]  # the type in which to pass each leaf of integers or booleans
@@ -144,21 +147,30 @@ def apply(
     """`fn(*given, *points)`, where `fn` and `given` are released.
 
     Inside float64 work in a float32 program, `fn` still runs in float32 if its code is tied to
-    that type. So it does if it draws random numbers, which depend on their type, unless it is a
-    `sampler`, for which any draws will do.
+    that type or does other work in float64. So it does if it draws random numbers, which depend on
+    their type, unless it is a `sampler`, for which any draws will do.
     """
     if not on_island.value:
         return _trace(fn, given, points).run()
-    try:
-        trace = _trace(fn, given, points)
-        steps = equations(trace.program.jaxpr)
-        if sampler or all(step.primitive.name != "random_bits" for step in steps):
-            return trace.run()
-    except TypeError:
-        pass  # An error that is not about float64 comes again below.
+    in_single = lambda: _trace(*in_working_precision((fn, given, points), keep_16_bits=True))
+    narrow = None
+    if reads_attribute((fn, given), "dtype"):
+        # A function that cannot take float32 at all has only one meaning.
+        with in_float32(), contextlib.suppress(Exception):
+            narrow = in_single()
+    # An error that is not about float64 comes again below.
+    with contextlib.suppress(TypeError):
+        wide = _trace(fn, given, points)
+        changes = narrow is not None and depends_on_width(narrow.program, wide.program)
+        if not changes and (sampler or not _draws(wide)):
+            return wide.run()
     with in_float32():
-        result = _trace(*in_working_precision((fn, given, points), keep_16_bits=True)).run()
+        result = in_single().run()
     return in_working_precision(result)
+
+
+def _draws(trace: _Trace) -> bool:
+    return any(step.primitive.name == "random_bits" for step in equations(trace.program.jaxpr))
 
 
 def scalar(value: Any, what: str, remedy: str) -> Array:

@@ -1,9 +1,9 @@
 """The checks on the whole numbers that a user's function computes from a point.
 
-JAX clamps an index that is too large, wraps a negative one, and wraps a sum or a product that
-overflows, all in silence. So the traced function is run again, with a change to each result of such
-a step. If its value changes too, the point is at fault. A label such as -100 that is masked out
-passes.
+JAX clamps an index that is too large, wraps a negative one, encodes a stray label as zeros, and
+wraps a sum or a product that overflows, all in silence. So the traced function is run again, with a
+change to each result of such a step. If its value changes too, the point is at fault. A label such
+as -100 that is masked out passes.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +24,8 @@ from kmjax.data.meaning import ARITHMETIC
 from kmjax.data.points import Points
 
 _LOOK_UPS = {"gather", "dynamic_slice"}
+# By convention this label is to be ignored, which `one_hot` does by itself.
+_IGNORED_LABEL = -100
 # A value has changed if it moves by more than this share, which round-off cannot explain.
 _LEAST_CHANGE = 1e-5
 # Parameters that are 0 are also tried at this ordinary size, unless they number more than a
@@ -145,7 +147,7 @@ def _run(
     for step in jaxpr.eqns:
         name, operands = step.primitive.name, list(map(read, step.invars))
         from_point = any(x.from_point for x in operands)
-        if from_point and name in (*CALLS, "scan", "cond"):
+        if from_point and name in (*CALLS, "scan", "cond") and not _is_one_hot(step):
             results, inside = _run_inner(step, operands, find, change)
             occurs |= inside
         else:
@@ -193,13 +195,28 @@ def _wraps_an_index(step: Any, makers: dict[Any, Any]) -> bool:
     return test.invars[0] is index
 
 
+def _is_one_hot(step: Any) -> bool:
+    return step.primitive.name == "jit" and step.params["name"] == "_one_hot"
+
+
 def _looks_up(jaxpr: Jaxpr) -> bool:
-    look_ups = (step for step in equations(jaxpr) if step.primitive.name in _LOOK_UPS)
-    return not all(isinstance(index, Literal) for step in look_ups for index in step.invars[1:])
+    steps = list(equations(jaxpr))
+    indices = (x for step in steps if step.primitive.name in _LOOK_UPS for x in step.invars[1:])
+    return any(map(_is_one_hot, steps)) or not all(isinstance(x, Literal) for x in indices)
+
+
+def _lacks_class(step: Any, labels: Array, encoded: Array) -> Array:
+    """Marks the first class of each label that `one_hot` has encoded as zeros."""
+    (iota,) = (x for x in step.params["jaxpr"].eqns if x.primitive.name == "iota")
+    axis = iota.params["dimension"]
+    is_stray = ~encoded.any(axis) & (jnp.asarray(labels, float) != _IGNORED_LABEL)
+    return jnp.expand_dims(is_stray, axis) & (bind(iota, [])[0] == 0)
 
 
 def _is_stray(step: Any, operands: Sequence[_Value], result: Array) -> Array | None:
     """For each entry that a step looks up, whether its index was out of range."""
+    if _is_one_hot(step):
+        return _lacks_class(step, operands[0].array, result)
     if step.primitive.name not in _LOOK_UPS or not any(x.from_point for x in operands[1:]):
         return None
     shape, indices = jnp.shape(operands[0].array), _unwrapped(operands[1:])

@@ -17,7 +17,7 @@ _PRODUCTS = {
 }
 ARITHMETIC = _PRODUCTS | {"add", "sub", "neg", "reduce_sum", "cumsum", "scatter-add"}
 # JAX adds or omits these steps by type, as `floor` does nothing to an integer.
-_INCIDENTAL = {
+INCIDENTAL = {
     *("convert_element_type", "broadcast_in_dim", "copy", "abs", "floor", "ceil", "round"),
     *("is_finite", "ne", "not", "stop_gradient"),
 }
@@ -61,7 +61,7 @@ def _steps_of(equation: JaxprEqn, known: dict[Any, Any]) -> Iterator[_Step]:
     name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
     values = (x.val if isinstance(x, Literal) else known.get(x) for x in equation.invars)
     constants = [np.asarray(value) for value in values if value is not None]
-    if name in _INCIDENTAL:
+    if name in INCIDENTAL:
         if len(constants) == len(equation.invars) == 1:
             known[equation.outvars[0]] = constants[0]
     elif name == "jit" and _is_from_jax(inner[0]):
@@ -72,15 +72,19 @@ def _steps_of(equation: JaxprEqn, known: dict[Any, Any]) -> Iterator[_Step]:
             yield from _steps(program, {})
 
 
-def _work(program: ClosedJaxpr) -> list[_Step]:
-    known = {
+def small_constants(program: ClosedJaxpr) -> dict[Any, Any]:
+    """The values of those constants of a program that can be compared."""
+    return {
         var: value
         for var, value in zip(program.jaxpr.constvars, program.consts, strict=True)
         if not isinstance(value, jax.core.Tracer)
         and value.size <= _MOST_COMPARED
         and not jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
     }
-    return list(_steps(program.jaxpr, known))
+
+
+def _work(program: ClosedJaxpr) -> list[_Step]:
+    return list(_steps(program.jaxpr, small_constants(program)))
 
 
 def _is_cast(narrow: np.ndarray, wide: np.ndarray) -> bool:

@@ -83,13 +83,14 @@ class Loss(Problem):
 
     def _compile(self) -> None:
         within: Callable[..., Any] = in_float64 if self.in_float64 else lambda fn: fn
+        loss = self.loss
 
         def call(params: Any, batch: tuple[Any, ...]) -> Array:
-            value = self.loss(params, *batch)
+            value = loss(params, *batch)
             result = scalar(value, "The loss", "Take its sum or its mean.")
             # `apply` runs a loss in float32 if it needs that, and a loss may cast by itself.
-            if getattr(value, "dtype", None) == np.float32:
-                self.epsilon = float(np.finfo(np.float32).eps)
+            is_rounded = getattr(value, "dtype", None) == np.float32
+            self.epsilon = float(np.finfo(np.float32 if is_rounded else self.dtype).eps)
             return result
 
         def objective(x: Array, arrays: Any, batch: tuple[Any, ...]) -> Array:

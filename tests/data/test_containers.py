@@ -168,9 +168,12 @@ def test_a_mask_or_labels_on_parameters_are_not_ignored():
 def test_a_known_information_with_labels_is_refused():
     # The keys of theta are sorted, so by position this matrix would give the rate's entry to "a".
     names, matrix = ["rate", "a"], np.diag([4.0, 1.0])
+    log_density = lambda theta, x: theta["a"] * x + theta["rate"] * x**2
     for labelled in pd.DataFrame(matrix, names, names), pd.Series([4.0, 1.0], names):
         with pytest.raises(ValueError, match="labels would be ignored"):
             km.Known(labelled)
-    log_density = lambda theta, x: theta["a"] * x + theta["rate"] * x**2
+        returned = km.Known(lambda theta, labelled=labelled: labelled)
+        with pytest.raises(ValueError, match="labels would be ignored"):
+            km.diag(km.Fisher(log_density, {"rate": 1.0, "a": 1.0}, returned), [1.0])
     k = km.Fisher(log_density, {"rate": 1.0, "a": 1.0}, km.Known(pd.DataFrame(matrix)))
     assert k(2.0, 2.0) == pytest.approx(4 / 4 + 16 / 1)

@@ -107,12 +107,19 @@ def gathered(logits, labels):
     return jnp.sum(jnp.take_along_axis(jax.nn.log_softmax(logits), labels, 0), where=labels != -100)
 
 
-def test_a_negative_label_is_not_wrapped():
+def encoded(logits, labels):
+    return jnp.sum(jax.nn.one_hot(labels, len(logits), axis=0).T * jax.nn.log_softmax(logits))
+
+
+@pytest.mark.filterwarnings("ignore:jax.nn.one_hot input")
+@pytest.mark.parametrize(("log_density", "stray"), [(categorical, -1), (encoded, -1), (encoded, 2)])
+def test_a_label_without_a_class_is_refused(log_density, stray):
     with pytest.raises(ValueError, match=r"row 1 lies outside.*out of range"):
-        km.gram(km.Fisher(categorical, np.zeros(2), km.Identity()), [1, -1])
+        km.gram(km.Fisher(log_density, np.zeros(2), km.Identity()), [1, stray])
 
 
-@pytest.mark.parametrize("log_density", [masked, gathered])
+@pytest.mark.filterwarnings("ignore:jax.nn.one_hot input")
+@pytest.mark.parametrize("log_density", [masked, gathered, encoded])
 def test_only_a_label_that_is_masked_out_may_stray(log_density):
     k = km.Fisher(log_density, np.zeros(3), km.Identity())
     assert_allclose(km.diag(k, [[0, -100], [1, 1]]), [2 / 3, 8 / 3], rtol=1e-6)

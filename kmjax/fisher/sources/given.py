@@ -23,6 +23,11 @@ _LABELLED = (
 )
 
 
+def _as_array(x: Any) -> Any:
+    require_unlabelled(x, _LABELLED)
+    return x if callable(x) else jnp.asarray(x, float)
+
+
 class Given(Source):
     """A source that makes no claim about the model."""
 
@@ -85,9 +90,8 @@ class Known(Given):
         shapes = lambda tree: jax.tree.map(jnp.shape, eqx.filter(tree, eqx.is_inexact_array))
         if callable(value) and shapes(value) != shapes(model.parameters):
             is_list = lambda x: isinstance(x, list) and not isinstance(model.parameters, list)
-            as_array = lambda x: x if callable(x) else jnp.asarray(x, float)
             as_arrays = lambda fn, theta: eqx.filter(
-                jax.tree.map(as_array, fn(theta), is_leaf=is_list), eqx.is_array
+                jax.tree.map(_as_array, fn(theta), is_leaf=is_list), eqx.is_array
             )
             value = apply(as_arrays, given=(value, release(model.theta)))
         if shapes(value) == shapes(model.parameters):
