@@ -13,10 +13,12 @@ from jax import Array
 from kmjax._runtime.policy import policy
 from kmjax._runtime.precision import epsilon, is_single
 from kmjax._runtime.tiling import count, pairwise, take
-from kmjax._runtime.transforms import any_mapped, tangent_only
+from kmjax._runtime.transforms import any_mapped, fixed, with_derivatives_of
 
 DIRECT_DIMENSIONS = 8  # up to here, direct differences cost no more than writing the result
 _SMALL = 2**19  # below this n x m x d, the matmul does not repay its compile time
+_FEW_POINTS = 8  # nor does it with fewer points than this on one side
+_CENTRE_POINTS = 32  # the mean of so many points is as good a centre as that of all
 _MIRRORED = 512  # from this dimension, half a matmul in tiles beats a whole one on a CPU
 
 
@@ -77,36 +79,72 @@ def squared_distances(
     are too close for the matmul are found and done again by direct differences.
     """
     (n, dim), m = A.high.shape, len(B.high)
-    direct = lambda A, B, scale: reduce_coordinates(_scaled_square, A, B, scale)
-    if n * m * dim <= _SMALL or min(n, m) < 8:
-        return direct(A, B, scale)
-
-    # Rounding the mean stops XLA from fusing its division into only some of its uses.
-    mean, info = jax.lax.stop_gradient(_finite(B.high).mean(axis=0)), jnp.finfo(B.high.dtype)
-    centre = Coordinates(jax.lax.reduce_precision(mean, info.nexp, info.nmant - 1))
-    a, b = difference(A, centre) * scale, difference(B, centre) * scale
-    a2, b2 = jnp.sum(a * a, axis=1), jnp.sum(b * b, axis=1)
-    expand = lambda products: (a2[:, None] + b2) - 2 * products
-
-    roundoff = (2 + math.sqrt(dim) / 4) * epsilon()
-    tolerance = 4e-6 if is_single() else 2e-13
+    if n * m * dim <= _SMALL or min(n, m) < _FEW_POINTS:
+        return reduce_coordinates(_scaled_square, A, B, scale)
+    square = _Square.of(*fixed((A, B, scale)), same=A is B)
     unsafe = jnp.asarray(True)
     if profile is not None:
-        worst = roundoff * (jnp.nanmax(a2) + jnp.nanmax(b2))
-        peak, fallen = jax.lax.stop_gradient(profile(jnp.stack([0 * worst, worst])))
-        unsafe = any_mapped(~(peak - fallen <= tolerance * peak))
-
-    fixed = jax.lax.stop_gradient
+        worst = square.roundoff * (_largest(square.a2) + _largest(square.b2))
+        peak, fallen = fixed(profile(worst * jnp.arange(2)))
+        unsafe = any_mapped(~(peak - fallen <= _tolerance() * peak))
     if dim <= DIRECT_DIMENSIONS:
-        value = direct(*fixed((A, B, scale)))
+        value = reduce_coordinates(_scaled_square, square.A, square.B, square.scale)
     else:
-        # r^2 f'(r^2) < 0.4 f(0) for every profile f that is valid in all dimensions.
-        closest = 0.4 * roundoff / tolerance
-        mirrored = A is B and dim >= _MIRRORED and n >= 1024 and policy().steers_compiler
-        squares = expand(_mirrored_products(fixed(a)) if mirrored else a @ b.T)
-        value = _repair(*fixed((squares, a2, b2, A, B, scale)), unsafe, roundoff, closest)
-    tiled = lambda: pairwise(lambda s, t: jnp.sum(_scaled_square(difference(s, t), scale)), A, B)
-    return value + tangent_only(jax.lax.cond(unsafe, tiled, lambda: expand(a @ b.T)))
+        value = _mended(square, unsafe)
+    return with_derivatives_of(_smooth_squares, value, A, B, scale, unsafe)
+
+
+def _tolerance() -> float:
+    """The most by which the matmul may move a kernel, as a share of its peak."""
+    return 4e-6 if is_single() else 2e-13
+
+
+def _largest(squares: Array) -> Array:
+    """The largest that is not NaN."""
+    return jnp.where(squares > 0, squares, 0).max()
+
+
+class _Square(NamedTuple):
+    """`|a - b|^2 = a2 + b2 - 2 a'b`, where `a` and `b` are the points, centred and then scaled."""
+
+    A: Coordinates
+    B: Coordinates
+    scale: Array
+    a: Array
+    b: Array
+    a2: Array
+    b2: Array
+
+    @staticmethod
+    def of(A: Coordinates, B: Coordinates, scale: Array, same: bool = False) -> "_Square":
+        sample = fixed(B.high)[:: -(-len(B.high) // _CENTRE_POINTS)]
+        mean, info = jnp.where(jnp.isfinite(sample), sample, 0).mean(0), jnp.finfo(sample.dtype)
+        # Rounding the mean stops XLA from fusing its division into only some of its uses.
+        centre = Coordinates(jax.lax.reduce_precision(mean, info.nexp, info.nmant - 1))
+        a = difference(A, centre) * scale
+        b = a if same else difference(B, centre) * scale
+        return _Square(A, B, scale, a, b, jnp.sum(a * a, axis=1), jnp.sum(b * b, axis=1))
+
+    @property
+    def roundoff(self) -> float:
+        """The error of the expansion, as a share of `a2 + b2`."""
+        return (2 + math.sqrt(self.a.shape[1]) / 4) * epsilon()
+
+    def products(self) -> Array:
+        n, dim = self.a.shape
+        mirrored = self.a is self.b and dim >= _MIRRORED and n >= 1024 and policy().steers_compiler
+        return _mirrored_products(self.a) if mirrored else self.a @ self.b.T
+
+
+def _smooth_squares(A: Coordinates, B: Coordinates, scale: Array, unsafe: Array) -> Array:
+    """`squared_distances` in the form that gives its derivatives."""
+
+    def expanded() -> Array:
+        square = _Square.of(A, B, scale)
+        return (square.a2[:, None] + square.b2) - 2 * square.products()
+
+    direct = lambda s, t: jnp.sum(_scaled_square(difference(s, t), scale))
+    return jax.lax.cond(unsafe, lambda: pairwise(direct, A, B), expanded)
 
 
 def row_distances(F: Array, G: Array) -> Array:
@@ -133,10 +171,6 @@ def _mirrored_products(a: Array, side: int = 256) -> Array:
     return jax.lax.scan(fill, jnp.zeros((len(a), len(a))), corners)[0]
 
 
-def _finite(x: Array) -> Array:
-    return jnp.where(jnp.isfinite(x), x, 0)
-
-
 def fingerprints(points: Any) -> Array:
     """A hash of the bits of each point, for a tree of float arrays."""
     total = jnp.zeros(count(points), jnp.uint32)
@@ -149,33 +183,39 @@ def fingerprints(points: Any) -> Array:
     return total
 
 
-def _repair(
-    squares: Array,
-    a2: Array,
-    b2: Array,
-    A: Coordinates,
-    B: Coordinates,
-    scale: Array,
-    unsafe: Array,
-    roundoff: float,
-    closest: float,
-) -> Array:
-    """Mend the matmul's `squares`: 0 for equal points and, if `unsafe`, exact for close ones."""
-    n = len(squares)
+def _mended(square: _Square, unsafe: Array) -> Array:
+    """The expanded squares: 0 for equal points and, if `unsafe`, exact for close ones.
+
+    The rows to mend overwrite their own products. All others are expanded last, so that XLA does
+    that in the same pass over the matrix as the caller's profile.
+    """
+    A, B, scale, _, _, a2, b2 = square
+    n, products = len(a2), square.products()
     step_rows = min(policy().repair_rows, n)
     left, right = fingerprints(A), fingerprints(B)
-    equal = (left[:, None] == right) & (squares <= 16 * roundoff * b2)
-    squares = jnp.where(equal, 0, jnp.maximum(squares, jnp.finfo(squares.dtype).tiny))
-    close = lambda squares, a2: (squares > 0) & (squares < closest * (a2[:, None] + b2))
+    # r^2 f'(r^2) < 0.4 f(0) for every profile f that is valid in all dimensions.
+    closest = 0.4 * square.roundoff / _tolerance()
 
-    def mend(step: Array, squares: Array) -> Array:
-        rows = jax.lax.dynamic_slice_in_dim(order, step * step_rows, step_rows)
+    def expand(products: Array, a2: Array, left: Array) -> tuple[Array, Array]:
+        """Some rows of squares, and which of them are too close for the matmul."""
+        norms = a2[:, None] + b2
+        squares = norms - 2 * products
+        equal = (left[:, None] == right) & (squares <= 8 * square.roundoff * norms)
+        positive = jnp.maximum(squares, jnp.finfo(squares.dtype).tiny)
+        return jnp.where(equal, 0, positive), ~equal & (squares < closest * norms)
+
+    def mend(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        start, mended = state
+        # A row must not come twice, so the last step is filled up with indices past the end.
+        rows = jax.lax.dynamic_slice_in_dim(queue, start, step_rows)
+        own = lambda x: x.at[rows].get(mode="clip", wrap_negative_indices=False)
+        squares, close = expand(own(mended), own(a2), own(left))
         exact = jax.vmap(lambda s: _scaled_square(difference(s, B), scale).sum(axis=1))
-        old = squares[rows]
-        return squares.at[rows].set(jnp.where(close(old, a2[rows]), exact(take(A, rows)), old))
+        squares = jnp.where(close, exact(jax.tree.map(own, A)), squares)
+        return start + step_rows, mended.at[rows].set(squares, mode="drop")
 
-    flagged = any_mapped(
-        jax.lax.cond(unsafe, lambda: close(squares, a2).any(axis=1), lambda: jnp.zeros(n, bool))
-    )
-    (order,) = jnp.nonzero(flagged, size=n)
-    return jax.lax.fori_loop(0, -(-flagged.sum() // step_rows), mend, squares)
+    find = lambda: expand(products, a2, left)[1].any(axis=1)
+    flagged = any_mapped(jax.lax.cond(unsafe, find, lambda: jnp.zeros(n, bool)))
+    queue = jnp.sort(jnp.pad(jnp.where(flagged, jnp.arange(n), n), (0, step_rows), constant_values=n))
+    mended = jax.lax.while_loop(lambda state: queue[state[0]] < n, mend, (0, products))[1]
+    return jnp.where(flagged[:, None], mended, expand(mended, a2, left)[0])

@@ -4,10 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from kmjax._runtime.devices import current_mesh, spread_over
 
 T = TypeVar("T")
 
@@ -60,6 +64,27 @@ def tangent_only(x: Array) -> Array:
 
 
 tangent_only.defjvp(lambda primals, tangents: (tangent_only(*primals), tangents[0]))
+
+
+def with_derivatives_of(smooth: Callable[..., Array], value: Array, *args: Any) -> Array:
+    """`value + tangent_only(smooth(*args))`, but `smooth` is traced only to differentiate it.
+
+    It must close over no traced array.
+    """
+    x64, mesh = jax.config.jax_enable_x64, current_mesh()
+
+    def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+        is_still = lambda x: isinstance(x, SymbolicZero)
+        slopes = jax.tree.map(lambda x: None if is_still(x) else x, tangents[1:])
+        moving, still = eqx.partition(primals[1:], jax.tree.map(lambda x: not is_still(x), tangents[1:]))
+        # JAX traces a rule after the settings of the call have ended.
+        with jax.enable_x64(x64), spread_over(mesh):
+            _, slope = jax.jvp(lambda x: smooth(*eqx.combine(x, still)), (moving,), (slopes,))
+        return attach(*primals), slope
+
+    attach = jax.custom_jvp(lambda value, *_: value)
+    attach.defjvp(full_precision(rule), symbolic_zeros=True)
+    return attach(value, *args)
 
 
 @jax.custom_batching.custom_vmap

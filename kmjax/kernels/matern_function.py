@@ -6,6 +6,7 @@ every pair would be slow, so it fills a table of Chebyshev pieces once. The tabl
 and `log k` for far ones to a relative error.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,23 +16,24 @@ from jax import Array
 
 from kmjax._linalg.special import Elementwise, log1p_minus, with_slope
 from kmjax._runtime.precision import is_single
-from kmjax._runtime.transforms import safe_sqrt
+from kmjax._runtime.transforms import safe_rsqrt, safe_sqrt
 
 
 class ClosedForm(NamedTuple):
-    """A Matern function of `r^2`, and its logarithm."""
+    """A Matern function of `r^2` and of its root `r`, and its logarithm as one of `r^2` alone.
 
-    value: Elementwise
+    The root is given so that several kernels can share it. All derivatives are taken in `r^2`.
+    """
+
+    value: Callable[[Array, Array], Array]
     log: Elementwise
 
 
-# Each half order is a function of y = x^2 = 2 nu r^2, and its slope in y is the order below.
-def _half(y: Array) -> Array:
-    return jnp.exp(-safe_sqrt(y))
-
-
-def _damped(polynomial: Elementwise) -> Elementwise:
-    return lambda y: polynomial(x := jnp.sqrt(jnp.minimum(y, 1e6))) * jnp.exp(-x)
+def _damped(polynomial: Elementwise, slope: Callable[[Array, Array], Array]) -> jax.custom_jvp:
+    """`polynomial(x) * exp(-x)` as a function of `y = x^2` and `x`, with this slope in `y`."""
+    fn = jax.custom_jvp(lambda _, x: polynomial(jnp.minimum(x, 1e3)) * jnp.exp(-x))
+    fn.defjvp(lambda primals, tangents: (fn(*primals), slope(*primals) * tangents[0]))
+    return fn
 
 
 def _log_five_halves(y: Array) -> Array:
@@ -39,15 +41,17 @@ def _log_five_halves(y: Array) -> Array:
     return jnp.where(x < 1, log1p_minus(x + y / 3) + y / 3, jnp.log1p(x + y / 3) - x)
 
 
-_three = with_slope(_damped(lambda x: 1 + x), lambda y: -_half(y) / 2)
-_five = with_slope(_damped(lambda x: 1 + x + x * x / 3), lambda y: -_three(y) / 6)
+# Each half order is a function of y = x^2 = 2 nu r^2, and its slope in y is the order below.
+_half = _damped(jnp.ones_like, lambda y, x: -_half(y, x) * safe_rsqrt(y) / 2)
+_three = _damped(lambda x: 1 + x, lambda y, x: -_half(y, x) / 2)
+_five = _damped(lambda x: 1 + x * (1 + x / 3), lambda y, x: -_three(y, x) / 6)
 _log_three = with_slope(lambda y: log1p_minus(jnp.sqrt(y)), lambda y: -0.5 / (1 + safe_sqrt(y)))
 _log_five = with_slope(_log_five_halves, lambda y: -1 / (6 + 2 * y / (1 + safe_sqrt(y))))
 
 CLOSED_FORMS = {
     0.5: ClosedForm(_half, lambda r2: -safe_sqrt(r2)),
-    1.5: ClosedForm(lambda r2: _three(3 * r2), lambda r2: _log_three(3 * r2)),
-    2.5: ClosedForm(lambda r2: _five(5 * r2), lambda r2: _log_five(5 * r2)),
+    1.5: ClosedForm(lambda r2, r: _three(3 * r2, 3**0.5 * r), lambda r2: _log_three(3 * r2)),
+    2.5: ClosedForm(lambda r2, r: _five(5 * r2, 5**0.5 * r), lambda r2: _log_five(5 * r2)),
 }
 
 

@@ -96,11 +96,8 @@ class Radial(PositiveStationary):
 
     @property
     def traits(self) -> Traits:
-        of_distance = lambda squares: self.profile(squares * self.lengthscale**-2)
-        isotropic = self.lengthscale.ndim == 0
-        return Traits(
-            stationary=True, profile=of_distance if isotropic else None, spectrum=self.waves
-        )
+        profile = self.unscaled_profile if self.lengthscale.ndim == 0 else None
+        return Traits(stationary=True, profile=profile, spectrum=self.waves)
 
     def log_profile(self, r2: Array) -> Array:
         """The log of `profile`, to a relative error."""
@@ -109,6 +106,10 @@ class Radial(PositiveStationary):
     def profile(self, r2: Array) -> Array:
         """The kernel at squared distance `r2`, in units of the lengthscale."""
         return jnp.exp(self.log_profile(r2))
+
+    def unscaled_profile(self, squares: Array) -> Array:
+        """`profile` at a squared distance in the points' own units, for a single lengthscale."""
+        return self.profile(squares * self.lengthscale**-2)
 
     def block(self, A: Coordinates, B: Coordinates) -> Array:
         return self.profile(squared_distances(A, B, 1 / self.lengthscale, self.profile))
