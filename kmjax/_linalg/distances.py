@@ -216,6 +216,8 @@ def _mended(square: _Square, unsafe: Array) -> Array:
 
     find = lambda: expand(products, a2, left)[1].any(axis=1)
     flagged = any_mapped(jax.lax.cond(unsafe, find, lambda: jnp.zeros(n, bool)))
-    queue = jnp.sort(jnp.pad(jnp.where(flagged, jnp.arange(n), n), (0, step_rows), constant_values=n))
+    queue = jnp.sort(
+        jnp.pad(jnp.where(flagged, jnp.arange(n), n), (0, step_rows), constant_values=n)
+    )
     mended = jax.lax.while_loop(lambda state: queue[state[0]] < n, mend, (0, products))[1]
     return jnp.where(flagged[:, None], mended, expand(mended, a2, left)[0])

@@ -14,9 +14,6 @@ from jax import Array
 
 from kmjax._runtime.transforms import safe_rsqrt, tangent_only
 
-# Each Newton step for a matrix root makes one more order of its derivatives exact.
-_EXACT_ORDERS = 3
-
 
 def reciprocal(x: Array) -> Array:
     """`1 / x`, and 0 at 0."""
@@ -75,26 +72,38 @@ class Spectrum(NamedTuple):
     def whitener(self) -> Array:
         return self.basis @ self.vectors.T
 
-    def moving_whitener(
-        self, times_information: Callable[[Array], Array], diagonal: Array
-    ) -> Array:
-        """W, with its derivatives in I. `times_information(L)` is `L' I`, and `diagonal` is I's.
+    def moving_whitener(self, products: Array, diagonal: Array) -> Array:
+        """W, with its derivatives in I. `products` is `basis' I`, and `diagonal` is that of I.
 
-        The derivatives of an eigenbasis fail at repeated eigenvalues. So the basis stays fixed, a
-        Cholesky factor near the identity keeps it white as I moves, and a polar factor turns it
-        back into the symmetric root.
+        The derivatives of an eigenbasis fail at repeated eigenvalues. So the basis stays fixed, an
+        inverse root near the identity keeps it white as I moves, and a polar factor turns it back
+        into the symmetric root.
         """
         basis, values = self.basis, jnp.where(self.values > 0, self.values, 1)
-        change = tangent_only(times_information(basis))
-        whiten = jnp.linalg.cholesky(jnp.eye(len(values)) + change @ basis)
-        solve = lambda M: jax.scipy.linalg.solve_triangular(whiten, M, lower=True)
+        change = tangent_only(products)
+        whiten = _over_root(jnp.ones_like(values), change @ basis)
+        white_basis, white_root = jnp.split(whiten(jnp.hstack([basis.T, self.root + change])), 2, 1)
         variances = jnp.where(self.scales > 0, self.scales**2 + tangent_only(diagonal), 0)
-        loadings = solve(self.root + change) * safe_rsqrt(variances)
-        square = jnp.diag(values**2) + tangent_only(loadings @ loadings.T)
-        root = jnp.diag(values)
-        for _ in range(_EXACT_ORDERS):
-            root += (square - root @ root) / (values + values[:, None])
-        return self.whitener + tangent_only(solve(basis.T).T @ jnp.linalg.solve(root, loadings))
+        loadings = white_root * safe_rsqrt(variances)
+        polar = _over_root(values, loadings @ loadings.T)(loadings)
+        return self.whitener + tangent_only(white_basis.T @ polar)
+
+
+def _over_root(values: Array, square: Array) -> Callable[[Array], Array]:
+    """Division by the symmetric root of a matrix that is `diag(values^2)` and moves like `square`.
+
+    Both the root and the division are known, and get derivatives of every order from the equations
+    that they solve.
+    """
+    by_sums = lambda _, M: M / (values + values[:, None])
+    root = jax.lax.custom_root(
+        lambda R: R @ R - square,
+        jnp.diag(values),
+        lambda _, R: R,
+        lambda linear, M: jax.lax.custom_linear_solve(linear, M, by_sums, symmetric=True),
+    )
+    by_values = lambda _, M: M / values[:, None]
+    return lambda M: jax.lax.custom_linear_solve(lambda X: root @ X, M, by_values, symmetric=True)
 
 
 def whiten_matrix(information: Array, least: Array | float) -> tuple[Array, Spectrum]:
@@ -105,4 +114,4 @@ def whiten_matrix(information: Array, least: Array | float) -> tuple[Array, Spec
     information = (information + information.T) / 2
     spectrum = Spectrum.of_matrix(jax.lax.stop_gradient(information))
     kept = spectrum.keeping(spectrum.values > least)
-    return kept.moving_whitener(lambda left: left.T @ information, jnp.diag(information)), spectrum
+    return kept.moving_whitener(kept.basis.T @ information, jnp.diag(information)), spectrum

@@ -76,7 +76,9 @@ def with_derivatives_of(smooth: Callable[..., Array], value: Array, *args: Any) 
     def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
         is_still = lambda x: isinstance(x, SymbolicZero)
         slopes = jax.tree.map(lambda x: None if is_still(x) else x, tangents[1:])
-        moving, still = eqx.partition(primals[1:], jax.tree.map(lambda x: not is_still(x), tangents[1:]))
+        moving, still = eqx.partition(
+            primals[1:], jax.tree.map(lambda x: not is_still(x), tangents[1:])
+        )
         # JAX traces a rule after the settings of the call have ended.
         with jax.enable_x64(x64), spread_over(mesh):
             _, slope = jax.jvp(lambda x: smooth(*eqx.combine(x, still)), (moving,), (slopes,))

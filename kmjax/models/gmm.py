@@ -10,11 +10,11 @@ theta is a dict of unconstrained arrays. With K components and D coordinates:
 from the origin.
 """
 
-import functools
 import math
 import operator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +23,9 @@ from jax import Array
 
 from kmjax._runtime.checks import require, require_rows
 from kmjax._runtime.operations import operation
+from kmjax._runtime.policy import policy
 from kmjax._runtime.precision import USE_X64, epsilon, float_type, floats, is_single, unrounded
-from kmjax._runtime.tiling import map_tiles
+from kmjax._runtime.tiling import map_tiles, take
 from kmjax._runtime.transforms import any_mapped, is_traced, safe_rsqrt, safe_sqrt
 from kmjax.data.batches import Padded
 from kmjax.data.reading import to_array, to_arrays
@@ -33,7 +34,9 @@ from kmjax.params.domains import unwrap
 
 __all__ = ["fisher_vectors", "fit", "from_sklearn", "information", "log_density", "sample"]
 
+T = TypeVar("T")
 Theta = dict[str, Any]
+_Total = Callable[[Theta, Array, Array], Array]
 _NAMES = ("logits", "means", "log_scales")
 _LONGEST = 1024  # a longer bag is cut into pieces, whose scores add up
 # Rounding, in standard deviations: above the first, work moves to float64 where it can, and above
@@ -95,22 +98,41 @@ def _joint(theta: Theta, X: Array) -> Array:
     return _log_peaks(theta)[:, None] - jnp.sum(z * z, axis=2) / 2
 
 
-def _total(theta: Theta, X: Array, mask: Array) -> Array:
-    """A bag's log-density: by a matmul, unless the components lie so far apart that it cancels."""
+def _centre(theta: Theta) -> Array:
     precisions = jnp.exp(-2 * theta["log_scales"])
-    centre = jax.lax.stop_gradient((precisions * theta["means"]).sum(0) / precisions.sum(0))
-    X, means = jnp.where(mask[:, None], X, centre), theta["means"] - centre
-    squares = means**2 * precisions
-    total = lambda joint: jnp.sum(jnp.where(mask, jax.nn.logsumexp(joint, axis=0), 0))
+    return jax.lax.stop_gradient((precisions * theta["means"]).sum(0) / precisions.sum(0))
 
-    def by_matmul() -> Array:
-        inner = functools.partial(jnp.inner, precision="highest")
-        joint = inner(means * precisions, X - centre) - inner(precisions / 2, (X - centre) ** 2)
-        return total(joint + (_log_peaks(theta) - squares.sum(axis=1) / 2)[:, None])
 
+def _total_by_differences(theta: Theta, X: Array, mask: Array) -> Array:
+    joint = _joint(theta, jnp.where(mask[:, None], X, _centre(theta)))
+    return jnp.sum(jnp.where(mask, jax.nn.logsumexp(joint, axis=0), 0))
+
+
+def _total_by_matmul(theta: Theta, X: Array, mask: Array) -> Array:
+    precisions, centre = jnp.exp(-2 * theta["log_scales"]), _centre(theta)
+    X, means = jnp.where(mask[:, None], X - centre, 0), theta["means"] - centre
+    weights = jnp.hstack([means * precisions, -precisions / 2])
+    joint = jnp.matmul(jnp.hstack([X, X * X]), weights.T, precision="highest")
+    joint += _log_peaks(theta) - jnp.sum(means**2 * precisions, axis=1) / 2
+    return jnp.sum(jnp.where(mask, jax.nn.logsumexp(joint, axis=1), 0))
+
+
+def _with_total(theta: Theta, work: Callable[[_Total], T]) -> T:
+    """`work(total)`, where `total(theta, X, mask)` is the log-density of a bag.
+
+    That takes a matmul, unless the components lie so far apart that it cancels.
+    """
+    squares = (theta["means"] - _centre(theta)) ** 2 * jnp.exp(-2 * theta["log_scales"])
     roundoff = epsilon() * jnp.maximum(squares.max(), squares.sum(axis=1).max() / 10)
-    cancels = any_mapped(roundoff > (1e-4 if is_single() else 1e-11))
-    return jax.lax.cond(cancels, jax.checkpoint(lambda: total(_joint(theta, X))), by_matmul)
+    return jax.lax.cond(
+        any_mapped(roundoff > (1e-4 if is_single() else 1e-11)),
+        lambda: work(jax.checkpoint(_total_by_differences)),
+        lambda: work(_total_by_matmul),
+    )
+
+
+def _total(theta: Theta, X: Array, mask: Array) -> Array:
+    return _with_total(theta, lambda total: total(theta, X, mask))
 
 
 def sample(key: Array, theta: Theta) -> Array:
@@ -136,7 +158,10 @@ def information(theta: Theta) -> Theta:
 
 
 class _Pieces(NamedTuple):
-    """Bags cut into padded pieces of one length, each piece's bag, and each bag's size."""
+    """Bags cut into padded pieces of one length, each piece's bag, and each bag's size.
+
+    Every bag has at least one piece.
+    """
 
     pieces: Padded
     owners: Any
@@ -168,7 +193,7 @@ def _cut(bags: Any, origin: Any) -> _Pieces:
     sizes = np.array([len(bag) for bag in bags], int)
     # A power of two, so that bags of many sizes share one compilation.
     length = min(2 ** math.ceil(math.log2(max(sizes.sum() / max(len(bags), 1), 1))), _LONGEST)
-    owners = np.repeat(np.arange(len(bags)), -(-sizes // length))
+    owners = np.repeat(np.arange(len(bags)), np.maximum(-(-sizes // length), 1))
     values = _aligned_zeros(len(owners) * length * dim).reshape(-1, dim)
     mask = np.zeros(len(values), bool)
     for bag, start in zip(bags, length * np.searchsorted(owners, range(len(bags))), strict=True):
@@ -184,13 +209,19 @@ def _flat(tree: Theta) -> Array:
 def _mean_scores(theta: Theta, bags: _Pieces, factor: Array) -> tuple[Array, Array]:
     """For each bag, the log-density and the flat score times `factor`, per descriptor."""
 
-    def one(item: tuple[Padded, Array]) -> tuple[Array, Array]:
-        value, score = jax.value_and_grad(log_density)(theta, item[0])
-        return value / item[1], _flat(score) * (factor / item[1])
+    sizes = jnp.maximum(bags.sizes[bags.owners], 1)
+    limit = max(2 * policy().tile_rows // max(bags.pieces.mask.shape[1], 1), 1)
 
-    items = bags.pieces, jnp.maximum(bags.sizes[bags.owners], 1)
-    limit = max(2 * _LONGEST // max(bags.pieces.mask.shape[1], 1), 1)
-    means = map_tiles(jax.vmap(one), items, limit)
+    def over_pieces(total: _Total) -> tuple[Array, Array]:
+        def one(i: Array) -> tuple[Array, Array]:
+            value, score = jax.value_and_grad(total)(theta, *take(bags.pieces, i))
+            return value / sizes[i], _flat(score) * (factor / sizes[i])
+
+        return map_tiles(jax.vmap(one), jnp.arange(len(sizes)), limit)
+
+    means = _with_total(theta, over_pieces)
+    if len(sizes) == len(bags.sizes):
+        return means
     return jax.tree.map(lambda x: jax.ops.segment_sum(x, bags.owners, len(bags.sizes)), means)
 
 

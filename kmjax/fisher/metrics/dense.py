@@ -103,22 +103,21 @@ class _FullBuilder(Builder):
 
     def moving(self, metric: Full, rows: Rows, damping: Array) -> Metric:
         assert metric.spectrum is not None
-        rows = rows._replace(single=False)
+        rows, basis = rows._replace(single=False), metric.spectrum.basis
 
-        def times_information(left: Array) -> Array:
-            def term(tile: Tile) -> Array:
-                S = tile.scores.matrix()
-                return (tile.weights[:, None] * (S @ left)).T @ S
+        def in_basis(tile: Tile) -> tuple[Array, Array]:
+            S = tile.scores.matrix()
+            return (tile.weights[:, None] * (S @ basis)).T @ S, tile.weights @ S**2
 
-            return rows.sum(term, left) + damping * left.T
+        def whole(tile: Tile) -> Array:
+            S = tile.scores.matrix()
+            return tile.weights * S.T @ S
 
-        diagonal = rows.sum(
-            lambda tile: tile.scores.second_moment(tile.weights), metric.whitener[0]
-        )
-        information = metric.information + tangent_only(times_information(jnp.eye(len(diagonal))))
-        return Full(
-            information, metric.spectrum.moving_whitener(times_information, diagonal + damping)
-        )
+        products, diagonal = rows.sum(in_basis, (basis, basis[0]))
+        whitener = metric.spectrum.moving_whitener(products + damping * basis.T, diagonal + damping)
+        # This is a pass of its own, which is dropped unless the matrix itself is differentiated.
+        information = rows.sum(whole, basis) + damping * jnp.eye(len(basis))
+        return Full(metric.information + tangent_only(information), whitener)
 
 
 class ByQR(_FullBuilder):
