@@ -13,6 +13,7 @@ class Policy(NamedTuple):
         tile_rows: the most points in such a tile.
         tile_side: the side of a square tile of a Gram matrix.
         held_entries: the most scores that are kept where keeping them saves making them again.
+        drawn_entries: the most numbers of a sampler's draws that are kept for that reason.
         pass_entries: the activations and factors in one pass through a network.
         strip_entries: the scores of one leaf that are multiplied out at a time.
         repair_rows: the rows of a distance matrix that one step computes again directly.
@@ -24,6 +25,7 @@ class Policy(NamedTuple):
     tile_rows: int
     tile_side: int
     held_entries: int
+    drawn_entries: int
     pass_entries: int
     strip_entries: int
     repair_rows: int
@@ -32,9 +34,31 @@ class Policy(NamedTuple):
 
 
 # A tile fits the cache of a core.
-CPU = Policy(2**20, 2048, 768, 2**25, 2**24, 2**22, 8, 256, steers_compiler=True)
+CPU = Policy(
+    tile_entries=2**20,
+    tile_rows=2048,
+    tile_side=768,
+    held_entries=2**25,
+    drawn_entries=2**22,
+    pass_entries=2**24,
+    strip_entries=2**22,
+    repair_rows=8,
+    qr_rows=256,
+    steers_compiler=True,
+)
 # A tile fills the device, since each step of a loop costs a launch.
-ACCELERATOR = Policy(2**25, 2**16, 4096, 2**28, 2**28, 2**26, 512, 2**14, steers_compiler=False)
+ACCELERATOR = Policy(
+    tile_entries=2**25,
+    tile_rows=2**16,
+    tile_side=4096,
+    held_entries=2**28,
+    drawn_entries=2**26,
+    pass_entries=2**28,
+    strip_entries=2**26,
+    repair_rows=512,
+    qr_rows=2**14,
+    steers_compiler=False,
+)
 
 
 def policy() -> Policy:

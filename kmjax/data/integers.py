@@ -243,12 +243,24 @@ def _is_signed_arithmetic(step: Any) -> bool:
     return name in ARITHMETIC and is_signed(step.outvars[0])
 
 
+def _counts_flags(step: Any, makers: dict[Any, Any]) -> bool:
+    """Whether a step sums booleans, as those of a mask, in a type that holds any count."""
+    if step.primitive.name not in ("reduce_sum", "cumsum") or isinstance(step.invars[0], Literal):
+        return False
+    source = step.invars[0]
+    while source in makers and makers[source].primitive.name == "convert_element_type":
+        if isinstance(source := makers[source].invars[0], Literal):
+            return False
+    return source.aval.dtype == bool and step.outvars[0].aval.dtype.itemsize >= 4
+
+
 def _computes_integers(jaxpr: Jaxpr) -> bool:
-    """Whether a program has such arithmetic, other than that with which JAX prepares an index."""
+    """Whether a program has such arithmetic, other than counts and JAX's work on an index."""
     makers = {step.outvars[0]: step for step in jaxpr.eqns if step.outvars}
     wrapped = {step.invars[-1] for step in jaxpr.eqns if _wraps_an_index(step, makers)}
+    is_safe = lambda step: step.outvars[0] in wrapped or _counts_flags(step, makers)
     return any(
-        (_is_signed_arithmetic(step) and step.outvars[0] not in wrapped)
+        (_is_signed_arithmetic(step) and not is_safe(step))
         or any(map(_computes_integers, jaxprs_in_params(step.params)))
         for step in jaxpr.eqns
     )

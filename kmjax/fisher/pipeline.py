@@ -95,7 +95,8 @@ def _examine(
 def _move(
     problem: Problem, located: Located, builder: Builder, found: Wide[Information]
 ) -> tuple[Wide[Information], Kink | None]:
-    rows = builder.rows(summing.rows_of(problem, problem.source.measure(problem.model, located)))
+    measure = problem.source.measure(problem.model, located)
+    rows = builder.rows(summing.rows_of(problem, measure)).held()
     trace = lambda: rows.sum(lambda tile: tile.weights @ tile.scores.squares(), jnp.zeros(()))
     problem = problem.resolved(trace)
     metric = builder.moving(in_working_precision(found.value.metric), rows, problem.damping)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._linalg.whitening import column_norms
+from kmjax._runtime.devices import device_count
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import in_float32, in_working_precision
 from kmjax._runtime.tiling import sum_tiles, take
@@ -76,6 +77,7 @@ class Rows(NamedTuple):
         compact: whether to multiply out those factors that are longer than their product.
         single: whether to compute the scores in float32, inside float64 work.
         has_roundoff: false to take the scores as exact, where damping outweighs their round-off.
+        whole: the one tile of all the rows, if `held` has made it.
     """
 
     model: Model
@@ -85,6 +87,7 @@ class Rows(NamedTuple):
     compact: bool = True
     single: bool = False
     has_roundoff: bool = True
+    whole: Tile | None = None
 
     @property
     def tile_rows(self) -> int:
@@ -113,8 +116,17 @@ class Rows(NamedTuple):
         weights = jnp.where(real, jnp.where(jnp.isfinite(log_probs), weights, jnp.nan), 0)
         return Tile(jnp.where(real, indices, self.measure.length), X, scores, weights, uncentred)
 
+    def held(self) -> "Rows":
+        """The rows for several sums, which share one copy of plain scores that fit one tile."""
+        is_plain = not (self.single or self.factored or device_count() > 1)
+        if not is_plain or self.measure.length > self.tile_rows:
+            return self
+        return self._replace(whole=self.tile(jnp.arange(self.measure.length)))
+
     def sum(self, fn: Callable[[Tile], T], like: T) -> T:
         """The sum of `fn` over the tiles, shaped like `like`, differentiable in bounded memory."""
+        if self.whole is not None:
+            return fn(self.whole)
         term = lambda indices, real: fn(self.tile(indices, real))
         return sum_tiles(term, like, self.measure.length, self.tile_rows)
 

@@ -95,7 +95,8 @@ def _log_sum(terms: Array) -> Array:
 @jax.jit
 def _forward(initial: Array, transitions: Array, emitted: Array, mask: Array) -> Array:
     """Works in logs, shifted at each step so that a long sequence loses no digits."""
-    initial, transitions = _log_softmax(initial), _log_softmax(transitions)
+    logs = _log_softmax(jnp.vstack([initial, transitions]))
+    initial, transitions = logs[0], logs[1:]
 
     def step(state: Array, item: tuple[Array, ...]) -> tuple[Array, Array]:
         emission, real, first = item

@@ -1,5 +1,6 @@
 """The information as a mean over draws from the model."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +12,8 @@ from jax import Array
 
 from kmjax._runtime.holding import Held, pin, pin_function, release, require_key
 from kmjax._runtime.limits import require_size
-from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.tiling import sum_tiles
+from kmjax._runtime.policy import policy, rows_per_tile
+from kmjax._runtime.tiling import map_tiles, sum_tiles, take
 from kmjax._runtime.transforms import fixed, tangent_only
 from kmjax.data.points import Points
 from kmjax.fisher.model import Model, call_on_point
@@ -24,7 +25,7 @@ MOST_DRAWS = 2**31 - 1
 
 
 class Sampled(Source):
-    """The mean over `num_samples` draws `sampler(key, theta)`, made tile by tile and not kept.
+    """The mean over `num_samples` draws `sampler(key, theta)`, made tile by tile.
 
     The gradient in theta weights the draws by their likelihood ratio, so the sampler need not be
     differentiable.
@@ -63,10 +64,16 @@ class Sampled(Source):
 
 def sampled_measure(model: Model, draw: Callable[[Array], Points], number: int) -> Measure:
     """Equal weights on `draw(0)`, ..., `draw(number - 1)`, moving as likelihood ratios do."""
+    points: Any = jax.vmap(jax.jit(lambda index: fixed(draw(index))))
+    entries = sum(x.size for x in jax.tree.leaves(jax.eval_shape(points, jnp.arange(1))))
+    if number * entries <= policy().drawn_entries:
+        # The sum and each check would otherwise compile a copy of the sampler.
+        points = functools.partial(
+            take, map_tiles(points, jnp.arange(number), rows_per_tile(entries))
+        )
 
-    @jax.jit
     def draws(indices: Array) -> tuple[Points, Array]:
-        X = fixed(jax.vmap(draw)(indices))
+        X = points(indices)
         return X, jnp.exp(tangent_only(model.log_probs(X)))
 
     ratios = lambda indices, real: jnp.sum(draws(indices)[1] * real)
