@@ -41,5 +41,5 @@ if __name__ == "__main__":
     if unknown := {name.partition(".")[0] for name in names} - set(PARTS):
         parser.error(f"unknown part {unknown.pop()}; choose from {', '.join(PARTS)}")
     rows = [row for name in names for row in run(name)]
-    if rows := [row for row in rows if sum(map(bool, row.runs.values())) > 1]:
+    if rows := [row for row in rows if len(row.runs) > 1]:
         draw(rows, arguments.chart)

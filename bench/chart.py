@@ -13,8 +13,7 @@ def draw(rows: list[Row], path: str) -> None:
     for place, row in enumerate(rows):
         (_, ours), *others = row.runs.items()
         for name, run in others:
-            if run:
-                ratios[name].append((run.seconds / ours.seconds, place))
+            ratios[name].append((run.seconds / ours.seconds, place))
     figure = Figure(figsize=(10, 1.2 + 0.42 * len(rows)), layout="constrained")
     ax = figure.subplots()
     for (name, points), marker in zip(ratios.items(), 3 * "osD^v", strict=False):

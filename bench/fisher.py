@@ -1,10 +1,11 @@
-"""A Fisher Gram matrix, 4096 x 4096, with the information of 528 parameters from 200,000 points."""
+"""A Fisher Gram matrix of 528 parameters: on a CPU 4096 x 4096, informed by 200,000 points."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from bench.devices import sized
 from bench.harness import race
 
 
@@ -22,9 +23,9 @@ def problem():
         "means": jnp.asarray(means),
         "log_scales": jnp.zeros((16, 16)),
     }
-    data = rng.standard_normal((200_000, 16), "f4")
+    data = rng.standard_normal((sized(200_000, 4_000_000), 16), "f4")
     data.reshape(-1, 16, 16)[:] += means
-    return theta, jnp.asarray(data), jnp.asarray(data[:4096])
+    return theta, jnp.asarray(data), jnp.asarray(data[: sized(4096, 16_384)])
 
 
 def kmjax():

@@ -1,6 +1,5 @@
 """An RBF Gram matrix, 4096 x 4096 on a CPU, against the peers and a bare matmul of that shape."""
 
-import math
 import statistics
 
 import jax
@@ -62,25 +61,22 @@ def matmul(dim):
 
 
 def main():
-    rows, gains = [], []
-    for bits in 32, 64:
-        for dim in 3, 16, 64, 784:
-            direct = {"GPJax": gpjax, "tinygp": tinygp}
-            peers = {"scikit-learn": sklearn, "GPyTorch": gpytorch, "matmul": matmul}
-            row = race(
-                f"gram, d = {dim}, float{bits}",
-                {"kmjax": kmjax, **direct, **peers},
-                tolerance=1e-5 if bits == 32 else 1e-11,
-                x64=bits == 64,
-                unchecked=("matmul",),
-                dim=dim,
-            )
-            rows.append(row)
-            best = min(
-                (row.runs[name].seconds for name in direct if row.runs[name]), default=math.inf
-            )
-            gains += [best / row.runs["kmjax"].seconds] * (math.isfinite(best) and dim <= 64)
-    if gains:
-        mean = statistics.geometric_mean(gains)
-        print(f"\nGeometric mean for d <= 64, over the faster of GPJax and tinygp: {mean:.1f}x")
+    peers = {"GPJax": gpjax, "tinygp": tinygp, "scikit-learn": sklearn, "GPyTorch": gpytorch}
+    rows = [
+        race(
+            f"gram, d = {dim}, float{bits}",
+            {"kmjax": kmjax, **peers, "matmul": matmul},
+            tolerance=1e-5 if bits == 32 else 1e-11,
+            x64=bits == 64,
+            unchecked=("matmul",),
+            dim=dim,
+        )
+        for bits in (32, 64)
+        for dim in (3, 16, 64, 784)
+    ]
+    print("\nGeometric means")
+    for name in peers:
+        if all(name in row.runs for row in rows):
+            gains = (row.runs[name].seconds / row.runs["kmjax"].seconds for row in rows)
+            print(f"  {name:<14} {statistics.geometric_mean(gains):.2f}x")
     return rows

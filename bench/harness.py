@@ -32,10 +32,10 @@ class Run(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One case: the runs by contender, kmjax first. A skipped contender has None."""
+    """One case: the runs by contender, kmjax first. A skipped contender is left out."""
 
     case: str
-    runs: dict[str, Run | None]
+    runs: dict[str, Run]
 
 
 def _finish(result: Any) -> list[Any]:
@@ -45,15 +45,15 @@ def _finish(result: Any) -> list[Any]:
     return parts
 
 
-def _measure(contender: Contender, options: dict[str, Any], x64: bool) -> Run | None:
-    config = importlib.import_module("jax").config
+def _measure(contender: Contender, options: dict[str, Any], x64: bool) -> Run:
+    jax = importlib.import_module("jax")
+    config = jax.config
     config.update("jax_enable_x64", x64)
     # On a GPU, JAX's default matmul keeps three digits, where kmjax and PyTorch keep all.
     config.update("jax_default_matmul_precision", "highest" if on_gpu() else None)
-    try:
-        work = contender(**options)
-    except ImportError:
-        return None
+    # The compiler starts up here, or a contender that compiles in its set-up would gain by that.
+    jax.jit(abs)(0.0)
+    work = contender(**options)
     times, peak, before = [], 0.0, 0.0
     while len(times) < 2 or (len(times) < 16 and sum(times[1:]) < 1.5):
         parts = None
@@ -88,16 +88,18 @@ def race(
     Every other result must equal its result to `tolerance` times the largest entry, but for those
     named in `unchecked`, which do other work and serve as a yardstick.
     """
-    runs = {}
+    runs: dict[str, Run] = {}
+    print(f"\n{case}", flush=True)
     for name, contender in contenders.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            runs[name] = pool.submit(_measure, contender, options, x64).result()
-    ours = next(iter(runs.values()))
-    print(f"\n{case}", flush=True)
-    for name, run in runs.items():
-        if run is None or ours is None:
-            print(f"  {name:<14} skipped: not installed")
+            outcome = pool.submit(_measure, contender, options, x64)
+        # A peer may be missing, or may need more memory than there is.
+        error = outcome.exception()
+        if runs and (isinstance(error, ImportError) or "RESOURCE_EXHAUSTED" in str(error)):
+            print(f"  {name:<14} skipped: {error}", flush=True)
             continue
+        run = runs[name] = outcome.result()
+        ours = next(iter(runs.values()))
         for mine, theirs in zip(ours.sample, run.sample, strict=name not in unchecked):
             if name not in unchecked:
                 slack = tolerance * np.abs(theirs).max()

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from bench.devices import sized
 from bench.harness import Row, race
 
 
@@ -53,21 +54,22 @@ def vmap_grad(widths, n):
 
 
 def main() -> list[Row]:
+    few, many = sized(2048, 16_384), sized(5000, 32_768)
     return [
         race(
-            "64-256-256-10 classifier (85,002 parameters), Identity, 2,048 points, float32",
+            f"64-256-256-10 classifier (85,002 parameters), Identity, {few:,} points, float32",
             {"kmjax": kmjax, "vmap(grad)": vmap_grad},
             tolerance=1e-5,
             widths=(64, 256, 256, 10),
-            n=2048,
+            n=few,
         ),
         race(
             "784-700-700-10 classifier (1,047,210 parameters), damped full information from 2,000 "
-            "samples, 5,000 points, float32",
+            f"samples, {many:,} points, float32",
             {"kmjax": kmjax},
             tolerance=0,
             widths=(784, 700, 700, 10),
-            n=5000,
+            n=many,
             samples=2000,
         ),
     ]

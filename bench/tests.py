@@ -1,4 +1,4 @@
-"""Kernel tests with 999 resamples: beside hyppo's permutation tests, and alone at 20,000 points.
+"""Kernel tests with 999 resamples: beside hyppo's permutation tests, and alone on more points.
 
 hyppo reports a correlation between U-centred matrices. Its contenders scale that back to the
 statistic, by norms that they work out before the clock starts.
@@ -81,10 +81,11 @@ def hyppo_hsic(n):
     return hyppo_test(X, Y, centred_norm(X) * centred_norm(Y) / (n * (n - 3)))
 
 
-def main(small=2000, large=20_000):
+def main(small=500, medium=2000, large=20_000):
     cases = [
         ("mmd_test", small, {"kmjax": kmjax_mmd, "hyppo": hyppo_mmd}),
         ("hsic_test", small, {"kmjax": kmjax_hsic, "hyppo": hyppo_hsic}),
+        ("hsic_test", medium, {"kmjax": kmjax_hsic}),
         ("mmd_test", large, {"kmjax": kmjax_mmd}),
         ("stein_test", large, {"kmjax": kmjax_stein}),
     ]

@@ -1,6 +1,11 @@
-"""How long the first call of each operation waits, one after another on one Fisher kernel."""
+"""How long the first call of each operation waits, one after another on one Fisher kernel.
+
+The demo is timed whole, from the start of its process.
+"""
 
 import multiprocessing
+import subprocess
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -62,3 +67,6 @@ def main():
             f"  {model.__name__:<19} {', '.join(cells)}; in all {sum(waits.values()):.1f}",
             flush=True,
         )
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "kmjax.demo"], check=True, capture_output=True)
+    print(f"  The demo takes {time.perf_counter() - start:.1f}", flush=True)

@@ -18,7 +18,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 from kmjax._runtime.island import island
-from kmjax._runtime.transforms import any_mapped, concrete, nan_unless
+from kmjax._runtime.transforms import any_mapped, concrete, is_traced, nan_unless
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,6 +61,9 @@ def collect(work: Callable[[], T]) -> tuple[T, list[Check]]:
 
 def report(checks: Iterable[Check]) -> None:
     """Raise for the first check that is known to have failed, and pass on those still unknown."""
+    checks = list(checks)
+    # All flags leave the device together, so that the host waits for it once.
+    jax.copy_to_host_async([check.ok for check in checks if not is_traced(check.ok)])
     for check in checks:
         if concrete(check.ok) is None:
             _scope.get().checks.append(check)

@@ -53,6 +53,13 @@ def map_tiles(fn: Callable[[Any], T], batch: Any, limit: int) -> T:
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:total], result)
 
 
+def map_each(fn: Callable[[Any], T], batch: Any, together: int) -> T:
+    """`fn` of each point, stacked, with so many points `together` under `vmap`."""
+    if together == 1:
+        return jax.lax.map(jax.checkpoint(fn, prevent_cse=False), batch)
+    return map_tiles(jax.vmap(fn), batch, together)
+
+
 def fold_tiles(step: Callable[[T, Array, Array], T], state: T, total: int, limit: int) -> T:
     """Fold `step(state, indices, real)` over `range(total)`, at most `limit` indices at a time.
 

@@ -10,9 +10,9 @@ from jax import Array
 
 from kmjax._linalg.whitening import column_norms
 from kmjax._runtime.devices import device_count
-from kmjax._runtime.policy import rows_per_tile
+from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.precision import in_float32, in_working_precision
-from kmjax._runtime.tiling import sum_tiles, take
+from kmjax._runtime.tiling import map_each, sum_tiles, take
 from kmjax._runtime.transforms import fixed
 from kmjax.data.points import Points
 from kmjax.fisher.model import Model
@@ -205,7 +205,8 @@ class Rows(NamedTuple):
             centre, totals = jax.lax.scan(mean, jnp.zeros(self.model.size), length=2)
             return totals[-1], centre
 
-        return jax.lax.map(jax.checkpoint(one, prevent_cse=False), jnp.arange(self.measure.groups))
+        together = min(policy().integrals, max(rows_per_tile(self.model.size) // each, 1))
+        return map_each(one, jnp.arange(self.measure.groups), together)
 
     def centred(self) -> "Rows":
         """The rows of a model that lacks its normaliser: each group less its own mean score.

@@ -47,5 +47,5 @@ def hyperparameters(params: Any) -> Hyperparameters:
             leaf.name or leaf.path, leaf.value, str(leaf.domain), leaf.trained, leaf.path
         )
         for leaf in leaves(numeric(params))
-        if leaf.is_float and not leaf.name.startswith(("Encoded.", "Digits."))
+        if leaf.is_float and not leaf.domain.is_internal
     )

@@ -16,19 +16,21 @@ from kmjax._runtime.checks import require
 from kmjax._runtime.holding import Encoded, Held, PyTree, hold
 from kmjax._runtime.precision import callers_type, rounded
 from kmjax._runtime.transforms import concrete, fixed
+from kmjax.data.fields import Unusable
 from kmjax.data.labels import require_unlabelled
 from kmjax.data.reading import to_array
 
 
 @dataclasses.dataclass(frozen=True)
 class Domain:
-    """Where a leaf may lie, and whether it is trained."""
+    """Where a leaf may lie, whether it is trained, and whether it is kmjax's own bookkeeping."""
 
     lower: Any = -math.inf
     upper: Any = math.inf
     positive: bool = False
     semidefinite: bool = False
     trained: Literal["yes", "if marked", "never"] = "yes"
+    is_internal: bool = False
 
     def within(self, outer: "Domain") -> "Domain":
         """This domain, for a leaf that also lies in `outer`."""
@@ -38,6 +40,7 @@ class Domain:
             self.positive or outer.positive,
             self.semidefinite or outer.semidefinite,
             "never" if outer.trained == "never" else self.trained,
+            self.is_internal or outer.is_internal,
         )
 
     @property
@@ -57,6 +60,7 @@ POSITIVE = Domain(lower=0.0, positive=True)
 NON_NEGATIVE = Domain(lower=0.0)
 SEMIDEFINITE = Domain(semidefinite=True)
 REFERENCE = Domain(trained="never")
+_INTERNAL = Domain(trained="never", is_internal=True)
 
 
 class Mark(eqx.Module):
@@ -212,10 +216,12 @@ def _children(node: Any, domain: Domain) -> Iterator[tuple[Any, Any, Domain]]:
         yield "", node.value, node.domain.within(domain)
         return
     declared = {}
-    if isinstance(node, eqx.Module):
+    if isinstance(node, Encoded | Unusable):
+        domain = _INTERNAL
+    elif isinstance(node, eqx.Module):
         declared = {f.name: f.metadata.get("domain") for f in dataclasses.fields(node)}
     for (key,), child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
-        own = REFERENCE if isinstance(node, Encoded) else declared.get(getattr(key, "name", ""))
+        own = declared.get(getattr(key, "name", ""))
         yield key, child, own.within(domain) if own else domain
 
 

@@ -1,5 +1,6 @@
 """The choices for an accelerator, run on this device, against NumPy."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -31,3 +32,35 @@ def test_an_information_of_many_rows():
     X = np.c_[np.ones(70_001), RNG.normal(size=(70_001, 2))]
     k = km.Fisher(jnp.dot, np.zeros(3), km.Empirical(X))
     assert_allclose(km.information(k), X.T @ X / len(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("normalized", [True, False])
+def test_integrals_of_many_covariates_side_by_side(normalized):
+    X = np.c_[np.ones(301), RNG.normal(size=301)]
+
+    def log_density(beta, point):
+        log_rate = point[0] @ beta
+        return normalized * log_rate - jnp.exp(log_rate) * point[1]
+
+    def trace(beta):
+        source = km.Conditional(X, km.Continuous(0))
+        return jnp.trace(
+            km.information(km.Fisher(log_density, beta, source, normalized=normalized))
+        )
+
+    # The information of an exponential regression is X'X / n, whatever the coefficients.
+    value, slope = jax.value_and_grad(trace)(jnp.array([0.3, -0.2]))
+    assert_allclose(value, np.sum(X**2) / len(X), rtol=1e-6)
+    assert_allclose(slope, 0, atol=1e-5)
+
+
+def test_censoring_times_and_counts_side_by_side():
+    ends = RNG.uniform(0.5, 2, 263)
+    censored = lambda rate, z: jnp.where(z[1] < z[0], jnp.log(rate), 0) - rate * z[1]
+    support = km.Conditional(ends, lambda end: km.Continuous(0, end) + km.Finite([end]))
+    found = km.information(km.Fisher(censored, 1.0, support))
+    assert_allclose(found, [[np.mean(-np.expm1(-ends))]], rtol=1e-5)
+
+    poisson = lambda b, z: jax.scipy.stats.poisson.logpmf(z[1], jnp.exp(b * z[0]))
+    found = km.information(km.Fisher(poisson, 1.0, km.Conditional(ends, km.Counts())))
+    assert_allclose(found, [[np.mean(ends**2 * np.exp(ends))]], rtol=1e-5)

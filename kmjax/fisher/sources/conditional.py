@@ -10,9 +10,9 @@ from jax import Array
 from kmjax._runtime.holding import Held, pin, release
 from kmjax._runtime.limits import require_size
 from kmjax._runtime.operations import float64_operation
-from kmjax._runtime.policy import rows_per_tile
+from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.precision import Wide
-from kmjax._runtime.tiling import count, map_tiles, take
+from kmjax._runtime.tiling import count, map_each, map_tiles, take
 from kmjax._runtime.transforms import concrete, fixed
 from kmjax.data.batches import Batch, match
 from kmjax.data.points import Points, plain
@@ -153,7 +153,7 @@ class Conditional(FromData):
         if isinstance(response := self.response, Finite | Sampled):
             return None
         place = lambda x: response.at(x).place(Integrand(model, (x,)), _PANELS, None)
-        placed = jax.lax.map(place, X)
+        placed = map_each(place, X, _together(response, X))
         figures = placed.figures
         # Every covariate counts the same, and must have some mass.
         total = pooled(figures, jnp.zeros(count(X)))
@@ -201,7 +201,7 @@ class Conditional(FromData):
             def weigh(row: tuple[Points, Any]) -> Weighed:
                 return response.at(row[0]).weigh(Integrand(model, (row[0],)), row[1])
 
-            found = jax.lax.map(jax.checkpoint(weigh, prevent_cse=False), (X, placed.layout))
+            found = map_each(weigh, (X, placed.layout), _together(response, X))
             figures, log_mass = placed.figures, placed.figures.log_mass
         each = found.weights.shape[1]
 
@@ -211,6 +211,11 @@ class Conditional(FromData):
 
         support = response.at(take(X, 0))
         return Measure(groups * each, tile, "exact", groups, log_mass, figures, support)
+
+
+def _together(response: Support | ByRow, X: Points) -> int:
+    """How many covariates to integrate at a time. A rule in several coordinates fills a device."""
+    return policy().integrals if response.at(take(X, 0)).dimension <= 1 else 1
 
 
 def _drawn(

@@ -17,7 +17,7 @@ from kmjax._integrate.refinement import Rule
 from kmjax._integrate.spikes import MOST_SPIKES, find_spikes
 from kmjax._runtime.holding import Static, release
 from kmjax._runtime.precision import callers_type, floats
-from kmjax._runtime.transforms import fixed, tangent_only
+from kmjax._runtime.transforms import any_mapped, fixed, tangent_only
 from kmjax.data.batches import Batch
 from kmjax.fisher.sources.support import PANELS, Integrand, Placement, Support, Weighed, from_rule
 from kmjax.params.domains import reference
@@ -118,7 +118,8 @@ class Continuous(Support):
             rule, turn = attempt(state[1]), state[2]
             may_miss = (turn == 0) & (jnp.abs(rule.log_mass) > _UNIT_LOG_MASS)
             search = lambda: fixed(find_spikes(scalar_log_f, rule))
-            return rule, jax.lax.cond(may_miss, search, lambda: no_spikes), turn + 1
+            spikes = jax.lax.cond(any_mapped(may_miss), search, lambda: no_spikes)
+            return rule, jnp.where(may_miss, spikes, jnp.nan), turn + 1
 
         # A mass other than 1 may be a dropped constant or a missed spike. A second turn of the loop
         # takes in the spikes that a scan finds, without compiling the rule again.
