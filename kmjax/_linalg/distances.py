@@ -171,7 +171,7 @@ def _mirrored_products(a: Array, side: int = 256) -> Array:
     return jax.lax.scan(fill, jnp.zeros((len(a), len(a))), corners)[0]
 
 
-def fingerprints(points: Any) -> Array:
+def point_hashes(points: Any) -> Array:
     """A hash of the bits of each point, for a tree of float arrays."""
     total = jnp.zeros(count(points), jnp.uint32)
     for part in jax.tree.leaves(points):
@@ -192,7 +192,7 @@ def _mended(square: _Square, unsafe: Array) -> Array:
     A, B, scale, _, _, a2, b2 = square
     n, products = len(a2), square.products()
     step_rows = min(policy().repair_rows, n)
-    left, right = fingerprints(A), fingerprints(B)
+    left, right = point_hashes(A), point_hashes(B)
     # r^2 f'(r^2) < 0.4 f(0) for every profile f that is valid in all dimensions.
     closest = 0.4 * square.roundoff / _tolerance()
 
@@ -219,5 +219,6 @@ def _mended(square: _Square, unsafe: Array) -> Array:
     queue = jnp.sort(
         jnp.pad(jnp.where(flagged, jnp.arange(n), n), (0, step_rows), constant_values=n)
     )
-    mended = jax.lax.while_loop(lambda state: queue[state[0]] < n, mend, (0, products))[1]
+    has_more = lambda state: queue[state[0]] < n
+    mended = jax.lax.while_loop(has_more, mend, (jnp.zeros((), int), products))[1]
     return jnp.where(flagged[:, None], mended, expand(mended, a2, left)[0])

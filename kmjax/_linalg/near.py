@@ -28,8 +28,7 @@ def uncancelled(squares: Callable[[Array], Array], size: Array, distinct: Array)
     `squares(stretch)` is the squared distance from s to `s + stretch * (t - s)`. A scaled value
     that contradicts the direct one, as at a jump of the kernel, is not used.
     """
-    one = jnp.ones(())
-    direct = squares(one)
+    direct = squares(jnp.ones(()))
     start, size = jax.lax.stop_gradient((direct, jnp.abs(size)))
     resolved = size * epsilon() ** (2 / 3)
 
@@ -41,7 +40,7 @@ def uncancelled(squares: Callable[[Array], Array], size: Array, distinct: Array)
         steps, _, outer = state
         return steps + 1, outer, jax.lax.stop_gradient(squares(_STRETCH ** (steps + 1)))
 
-    steps, inner, outer = jax.lax.while_loop(is_pending, stretched, (0 * one, start, start))
+    steps, inner, outer = jax.lax.while_loop(is_pending, stretched, (jnp.zeros(()), start, start))
     power = jnp.log(outer / inner) / jnp.log(_STRETCH)
     whole = jnp.round(power)
     power = jnp.where(jnp.abs(power - whole) < _POWER_SLACK, whole, power)

@@ -56,8 +56,9 @@ def _imported(name: str) -> Static:
     return Static(pkgutil.resolve_name(name))
 
 
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+def is_key(x: Any) -> bool:
+    """Whether `x` is a typed JAX key."""
+    return jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
 
 
 @jax.tree_util.register_static
@@ -77,11 +78,11 @@ class Pinned:
 
     def _bytes(self) -> bytes:
         with jax.ensure_compile_time_eval():
-            data = jax.random.key_data(self.array) if _is_key(self.array) else self.array
+            data = jax.random.key_data(self.array) if is_key(self.array) else self.array
         return np.asarray(data).tobytes()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pinned, (self.array if _is_key(self.array) else np.asarray(self.array),)
+        return Pinned, (self.array if is_key(self.array) else np.asarray(self.array),)
 
 
 class Encoded(eqx.Module):
@@ -95,8 +96,8 @@ class Encoded(eqx.Module):
     key_kind: Any = eqx.field(static=True)
 
     def __init__(self, x: Array):
-        self.key_kind = jax.random.key_impl(x) if _is_key(x) else None
-        x = jax.random.key_data(x) if _is_key(x) else x
+        self.key_kind = jax.random.key_impl(x) if is_key(x) else None
+        x = jax.random.key_data(x) if is_key(x) else x
         self.dtype = x.dtype
         octets = x[..., None].view(jnp.uint8)
         self.signs = jnp.unpackbits(octets, axis=-1).astype(float_type()) - 0.5

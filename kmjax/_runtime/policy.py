@@ -18,7 +18,7 @@ class Policy(NamedTuple):
         strip_entries: the scores of one leaf that are multiplied out at a time.
         repair_rows: the rows of a distance matrix that one step computes again directly.
         qr_rows: the rows of scores that one QR factorisation takes, at the least.
-        integrals: how many small integrals, such as one for each covariate, run side by side.
+        side_by_side: how many small jobs, such as the integral of each covariate, run at once.
         steers_compiler: whether to add the matmuls and the tiles that only XLA's CPU code needs.
     """
 
@@ -31,7 +31,7 @@ class Policy(NamedTuple):
     strip_entries: int
     repair_rows: int
     qr_rows: int
-    integrals: int
+    side_by_side: int
     steers_compiler: bool
 
 
@@ -46,7 +46,7 @@ CPU = Policy(
     strip_entries=2**22,
     repair_rows=8,
     qr_rows=256,
-    integrals=1,
+    side_by_side=1,
     steers_compiler=True,
 )
 # A tile fills the device, since each step of a loop costs a launch.
@@ -60,7 +60,7 @@ ACCELERATOR = Policy(
     strip_entries=2**26,
     repair_rows=512,
     qr_rows=2**14,
-    integrals=256,
+    side_by_side=256,
     steers_compiler=False,
 )
 

@@ -71,7 +71,7 @@ def with_derivatives_of(smooth: Callable[..., Array], value: Array, *args: Any) 
 
     It must close over no traced array.
     """
-    x64, mesh = jax.config.jax_enable_x64, current_mesh()
+    x64, mesh = jax.enable_x64.value, current_mesh()
 
     def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
         is_still = lambda x: isinstance(x, SymbolicZero)

@@ -86,8 +86,7 @@ def _has_moving_kink(problem: Problem, rows: Rows) -> Array:
     """
     model, measure = fixed(rows.model), rows.measure
     theta, unravel = model.flat()
-    each = measure.group_size if measure.kind == "exact" else 1
-    length = min(measure.length, max(min(_MOST_ROWS, _MOST_WORK // model.size) // each, 1) * each)
+    length = measure.leading(min(_MOST_ROWS, _MOST_WORK // model.size))
 
     def means(fn: Any, number: int) -> Array:
         def term(indices: Array, real: Array) -> tuple[Array, Array]:

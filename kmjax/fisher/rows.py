@@ -205,7 +205,7 @@ class Rows(NamedTuple):
             centre, totals = jax.lax.scan(mean, jnp.zeros(self.model.size), length=2)
             return totals[-1], centre
 
-        together = min(policy().integrals, max(rows_per_tile(self.model.size) // each, 1))
+        together = min(policy().side_by_side, max(rows_per_tile(self.model.size) // each, 1))
         return map_each(one, jnp.arange(self.measure.groups), together)
 
     def centred(self) -> "Rows":

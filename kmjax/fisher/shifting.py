@@ -50,10 +50,7 @@ class _Shift(NamedTuple):
 def shift_checks(problem: Problem, measure: Measure, variances: Array) -> list[Check]:
     """The checks that apply to this kind of measure."""
     is_interval = measure.support is not None and measure.support.dimension > 0
-    each = measure.group_size if measure.kind == "exact" else 1
-    length = min(
-        measure.length, max(min(_MOST_ROWS, _MOST_WORK // len(variances)) // each, 1) * each
-    )
+    length = measure.leading(min(_MOST_ROWS, _MOST_WORK // len(variances)))
     has_enough = measure.kind == "exact" or length >= 2 * _LEAST_DRAWS
     if not is_interval and not (problem.normalized and measure.rule is None and has_enough):
         return []

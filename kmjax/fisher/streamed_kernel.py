@@ -14,7 +14,7 @@ from kmjax.fisher import streaming
 from kmjax.fisher.kernel import ReadyFisher, fisher_in, ready
 from kmjax.fisher.metrics.iterative import Iterated, Vectors, dot
 from kmjax.fisher.plans.iterated import (
-    ByIteration,
+    IteratedPlan,
     require_room_for_queries,
     require_solved,
     rows_per_solve,
@@ -59,6 +59,6 @@ def diagonal_on_host(k: Kernel, X: Batch) -> Array:
 
 
 @on_plans
-def _vectors(plan: ByIteration, Y: Batch) -> tuple[Vectors, Array]:
+def _vectors(plan: IteratedPlan, Y: Batch) -> tuple[Vectors, Array]:
     B = plan.kept(Y)
     return plan.vectors(B), B.good

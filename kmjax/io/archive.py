@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kmjax._runtime.holding import is_key
 from kmjax._runtime.precision import unrounded
 
 # Raise this with any change that an earlier release would misread, and keep reading the old form.
@@ -26,10 +27,6 @@ Facts = dict[str, Any]  # What JSON can hold of one part, such as its kind and i
 
 # What reading raises for bytes that are not a sound archive.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeError, ValueError)
-
-
-def is_key(x: Any) -> bool:
-    return jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
 
 
 @dataclasses.dataclass

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kmjax._runtime.holding import Encoded, Pinned, PyTree, Static, decode
+from kmjax._runtime.holding import Encoded, Pinned, PyTree, Static, decode, is_key
 from kmjax._runtime.precision import Wide, float_type, rounded, to_device, with_all_digits
 from kmjax.data.fields import Table, Unusable
 from kmjax.fisher.kernel import Fisher, ReadyFisher, problem_of
@@ -18,7 +18,7 @@ from kmjax.fisher.model import Model
 from kmjax.fisher.routes import Problem
 from kmjax.fisher.sources.base import Source
 from kmjax.io import worked_out
-from kmjax.io.archive import Archive, Facts, FilePath, is_key, mismatch
+from kmjax.io.archive import Archive, Facts, FilePath, mismatch
 from kmjax.io.points import as_json
 from kmjax.kernel import Kernel
 from kmjax.kernels.freezing import Frozen, snapshot

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kmjax._runtime.holding import Held, hold_function, release
-from kmjax._runtime.precision import Wide, in_float64
+from kmjax._runtime.precision import Wide, in_float64, is_wide
 from kmjax.algebra import Product, Sum
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.calling import apply
@@ -68,7 +68,6 @@ class _OnFeatures(Mapped):
 
     def images(self, X: Batch) -> Batch:
         features = lambda source, X: source.features(source.embed(X))
-        is_wide = lambda x: isinstance(x, Wide)
         if any(map(is_wide, jax.tree.leaves(X, is_wide))):
             # The features of float64 points keep their digits, as the points themselves would.
             return in_float64(lambda *args: Wide(features(*args)))(self.source, X)

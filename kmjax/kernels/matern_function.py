@@ -42,7 +42,7 @@ def _log_five_halves(y: Array) -> Array:
 
 
 # Each half order is a function of y = x^2 = 2 nu r^2, and its slope in y is the order below.
-_half = _damped(jnp.ones_like, lambda y, x: -_half(y, x) * safe_rsqrt(y) / 2)
+_half: jax.custom_jvp = _damped(jnp.ones_like, lambda y, x: -_half(y, x) * safe_rsqrt(y) / 2)
 _three = _damped(lambda x: 1 + x, lambda y, x: -_half(y, x) / 2)
 _five = _damped(lambda x: 1 + x * (1 + x / 3), lambda y, x: -_three(y, x) / 6)
 _log_three = with_slope(lambda y: log1p_minus(jnp.sqrt(y)), lambda y: -0.5 / (1 + safe_sqrt(y)))

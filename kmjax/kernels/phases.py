@@ -61,4 +61,5 @@ def angles(A: Coordinates, near: Coordinates, frequency: Array, lost: Array | No
     overshoot = (((p * a - two_pi) + p * b + q * a) + q * b) - missing
     rest = _remainder(points, period)
     wound = rate * rest + overshoot * ((points.high - rest) / period)
-    return _moving(jnp.where(period < jnp.inf, wound, 0 * points.high), A, near, frequency, lost)
+    # A frequency of 0 makes no turns, so there the plain product is exact.
+    return _moving(jnp.where(period < jnp.inf, wound, rate * points.high), A, near, frequency, lost)

@@ -213,11 +213,13 @@ def _mean_scores(theta: Theta, bags: _Pieces, factor: Array) -> tuple[Array, Arr
     limit = max(2 * policy().tile_rows // max(bags.pieces.mask.shape[1], 1), 1)
 
     def over_pieces(total: _Total) -> tuple[Array, Array]:
-        def one(i: Array) -> tuple[Array, Array]:
-            value, score = jax.value_and_grad(total)(theta, *take(bags.pieces, i))
-            return value / sizes[i], _flat(score) * (factor / sizes[i])
+        def one(piece: Padded, size: Array) -> tuple[Array, Array]:
+            value, score = jax.value_and_grad(total)(theta, *piece)
+            return value / size, _flat(score) * (factor / size)
 
-        return map_tiles(jax.vmap(one), jnp.arange(len(sizes)), limit)
+        # Tiles of indices spare the copy of all pieces that filling the last tile would make.
+        tile = lambda indices: jax.vmap(one)(*take((bags.pieces, sizes), indices))
+        return map_tiles(tile, jnp.arange(len(sizes)), limit)
 
     means = _with_total(theta, over_pieces)
     if len(sizes) == len(bags.sizes):

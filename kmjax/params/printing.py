@@ -6,10 +6,9 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from kmjax._runtime.holding import Encoded, Partial, Pinned, Static
+from kmjax._runtime.holding import Encoded, Partial, Pinned, Static, is_key
 from kmjax._runtime.precision import Wide
 from kmjax.params.domains import Mark
 
@@ -22,7 +21,7 @@ def show(x: Any) -> str:
         return show(x.value)
     if isinstance(x, Encoded | Pinned):
         array = x.array if isinstance(x, Pinned) else x.decode()
-        return "key" if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else show(array)
+        return "key" if is_key(array) else show(array)
     if isinstance(x, Wide):
         return show(x.value)
     if isinstance(x, Partial):

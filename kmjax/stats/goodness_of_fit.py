@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._runtime.checks import checked
-from kmjax._runtime.tiling import count
+from kmjax._runtime.policy import policy
+from kmjax._runtime.tiling import count, map_each
 from kmjax.data.batches import Batch, as_batch
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans
 from kmjax.kernels.tying import untied
@@ -80,4 +81,5 @@ def _flipped_ksd(plan: Plan, X: Batch, key: Array, columns: int) -> Ranked:
         )
 
     gram = Gram.of(plan, X, "X")
-    return rank(_statistics(gram, jax.lax.map(signs, jnp.arange(count(X)))), gram.size)
+    flips = map_each(signs, jnp.arange(count(X)), policy().side_by_side)
+    return rank(_statistics(gram, flips), gram.size)

@@ -11,7 +11,7 @@ from jax import Array
 from kmjax._runtime.checks import checked
 from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.precision import epsilon
-from kmjax._runtime.tiling import count, sum_tiles
+from kmjax._runtime.tiling import count, map_each, sum_tiles
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.labels import require_same_index
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans
@@ -124,12 +124,12 @@ def _total_without_tiles(K: Gram, L: Gram) -> Callable[[Array], Array] | None:
     def total(order: Array) -> Array:
         circle = jnp.concatenate([order, order])
 
-        # A row at a time stays in the cache, which is three times faster than a tile.
+        # On a CPU a row at a time stays in the cache, which is three times faster than a tile.
         def row(i: Array) -> Array:
             partners = held[order[i]].at[jax.lax.dynamic_slice_in_dim(circle, i, len(gaps))]
             return band[i] @ partners.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-        return jax.lax.map(row, every).sum()
+        return map_each(row, every, policy().side_by_side).sum()
 
     return total
 

@@ -129,3 +129,13 @@ def test_bad_input_is_named():
         gmm.fisher_vectors(theta, bags)
     with pytest.raises(ValueError, match='covariance_type="diag"'):
         gmm.from_sklearn(GaussianMixture(2).fit(bags[3]))
+
+
+@pytest.mark.slow
+def test_empty_bags_beside_one_of_several_pieces():
+    theta = {"logits": np.zeros(2), "means": np.eye(2), "log_scales": np.zeros((2, 2))}
+    empty, point = np.zeros((0, 2)), np.array([[1.0, 3.0]])
+    vectors = gmm.fisher_vectors(theta, [empty, np.repeat(point, 3000, axis=0), empty])
+    np.testing.assert_allclose(vectors[1], gmm.fisher_vectors(theta, [point])[0], atol=1e-9)
+    assert not vectors[::2].any()
+    assert gmm.fisher_vectors(theta, []).shape == (0, 10)

@@ -64,3 +64,22 @@ def test_censoring_times_and_counts_side_by_side():
     poisson = lambda b, z: jax.scipy.stats.poisson.logpmf(z[1], jnp.exp(b * z[0]))
     found = km.information(km.Fisher(poisson, 1.0, km.Conditional(ends, km.Counts())))
     assert_allclose(found, [[np.mean(ends**2 * np.exp(ends))]], rtol=1e-5)
+
+
+def test_kernel_tests_with_rows_side_by_side():
+    X, key = RNG.normal(size=271), jax.random.key(0)
+    result = km.hsic_test(km.RBF(), km.RBF(), X, X**2, key, 19)
+    assert_allclose(result, [km.hsic(km.RBF(), km.RBF(), X, X**2), 0.05], rtol=1e-5)
+    stein = km.Stein(km.RBF(), lambda mean, x: -((x - mean) ** 2) / 2, 1.0)
+    assert_allclose(km.stein_test(stein, X, key, 19), [km.ksd(stein, X), 0.05], rtol=1e-5)
+
+
+def test_draws_are_the_same_whether_or_not_they_are_kept(monkeypatch):
+    def information():
+        draws = km.Sampled(lambda key, mean: mean + jax.random.normal(key), jax.random.key(0))
+        return km.information(km.Fisher(lambda mean, x: -((x - mean) ** 2) / 2, 0.5, draws))
+
+    kept = information()
+    monkeypatch.setattr(policy, "CPU", policy.ACCELERATOR._replace(drawn_entries=0))
+    assert_allclose(information(), kept, rtol=1e-6)
+    assert_allclose(kept, [[1]], atol=0.05)

@@ -154,7 +154,9 @@ def _rotated(rotations: list[Rotation | None], scores: Scores) -> list[Record]:
 def _direction(factor: Array, values: Array, vectors: Array) -> _Direction:
     diagonal = jnp.diagonal(factor, axis1=1, axis2=2)
     diagonal = jnp.where(diagonal > 0, diagonal, diagonal.max(axis=1, keepdims=True))
-    return _Direction(values, jnp.einsum("sp,spq->sq", diagonal, vectors**2), 0 * values)
+    return _Direction(
+        values, jnp.einsum("sp,spq->sq", diagonal, vectors**2), jnp.zeros_like(values)
+    )
 
 
 class ByKronecker(_KeepsAllFactors):

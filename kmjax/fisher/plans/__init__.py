@@ -5,10 +5,10 @@ from kmjax.fisher.metrics.diagonal import Diagonal
 from kmjax.fisher.metrics.iterative import Iterated
 from kmjax.fisher.metrics.kronecker import Kronecker
 from kmjax.fisher.metrics.woodbury import Woodbury
-from kmjax.fisher.plans.iterated import ByIteration
+from kmjax.fisher.plans.iterated import IteratedPlan
 from kmjax.fisher.plans.leafwise import Leafwise
 from kmjax.fisher.plans.whitened import Whitened
-from kmjax.fisher.plans.woodbury import ByWoodbury
+from kmjax.fisher.plans.woodbury import WoodburyPlan
 from kmjax.fisher.routes import Problem
 from kmjax.fisher.scores.scorer import Scorer
 from kmjax.fisher.summing import Information
@@ -22,9 +22,9 @@ def fisher_plan(problem: Wide[Problem], information: Wide[Information]) -> Plan:
         return Whitened(problem, information)
     bulk, (metric, centre, _) = in_working_precision((problem.value, information.value))
     if isinstance(metric, Woodbury):
-        return ByWoodbury(bulk, metric.scorer(bulk.model), metric)
+        return WoodburyPlan(bulk, metric.scorer(bulk.model), metric)
     if isinstance(metric, Iterated):
-        return ByIteration(bulk, metric.scorer(bulk.model), metric)
+        return IteratedPlan(bulk, metric.scorer(bulk.model), metric)
     assert isinstance(metric, Diagonal | Kronecker)
     blocks = metric.by_leaf(bulk.model) if isinstance(metric, Diagonal) else metric.blocks
     return Leafwise(bulk, Scorer(bulk.model, blocks, centre))

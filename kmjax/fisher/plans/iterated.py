@@ -33,7 +33,7 @@ def require_room_for_queries(number: int, size: int) -> None:
     require_memory((number, size), "The matrix of solved scores", remedy, copies=3)
 
 
-class ByIteration(Large):
+class IteratedPlan(Large):
     """Each solve takes many passes, so this plan is for a few points against many.
 
     There are no features, since they would take a root of the information.

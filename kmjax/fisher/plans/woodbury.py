@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from kmjax._linalg.distances import fingerprints, row_distances
+from kmjax._linalg.distances import point_hashes, row_distances
 from kmjax._runtime.checks import require_rows, unless
 from kmjax._runtime.policy import rows_held
 from kmjax._runtime.precision import callers_type, epsilon, floats, in_working_precision
@@ -59,7 +59,7 @@ class _Queries(NamedTuple):
     at_reference: Array
 
 
-class ByWoodbury(Large):
+class WoodburyPlan(Large):
     """`(s't - u(s)' u(t)) / damping`."""
 
     metric: Woodbury
@@ -194,7 +194,7 @@ def _find(X: Points, among: Points) -> tuple[Array, Array] | None:
     if not are_alike(X, among):
         return None
     own, theirs = ([floats(x) for x in jax.tree.leaves(fixed(batch))] for batch in (X, among))
-    rows = jnp.argmax(fingerprints(own)[:, None] == fingerprints(theirs), axis=1)
+    rows = jnp.argmax(point_hashes(own)[:, None] == point_hashes(theirs), axis=1)
     pairs = zip(jax.tree.leaves(X), jax.tree.leaves(among), strict=True)
     same = [(x == y[rows]).all(axis=range(1, x.ndim)) for x, y in pairs]
     return rows, jnp.stack(same).all(axis=0)

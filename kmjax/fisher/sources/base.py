@@ -51,6 +51,11 @@ class Measure(NamedTuple):
     def group_size(self) -> int:
         return self.length // self.groups
 
+    def leading(self, most: int) -> int:
+        """How many first points a check may read, near `most`. It takes exact groups whole."""
+        each = self.group_size if self.kind == "exact" else 1
+        return min(self.length, max(most // each, 1) * each)
+
 
 class Source(eqx.Module):
     """The base of every choice of `information`."""

@@ -215,7 +215,7 @@ class Conditional(FromData):
 
 def _together(response: Support | ByRow, X: Points) -> int:
     """How many covariates to integrate at a time. A rule in several coordinates fills a device."""
-    return policy().integrals if response.at(take(X, 0)).dimension <= 1 else 1
+    return policy().side_by_side if response.at(take(X, 0)).dimension <= 1 else 1
 
 
 def _drawn(
