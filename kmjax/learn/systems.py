@@ -116,7 +116,7 @@ class Dense(System):
 
     def __init__(self, plan: Plan, A: Embedding, y: Array, noise: Array, tolerance: float):
         self.points, self.y = A, y
-        self.C = tiled_gram(plan, A).at[jnp.diag_indices(len(y))].add(noise)
+        self.C = tiled_gram(plan, A) + jnp.eye(len(y)) * noise
         self.L = cholesky.factor(self.C)
         # Rounding moves each entry by a share of the diagonal, and the inverse magnifies that by
         # one over the least eigenvalue at unit diagonal. One step of inverse iteration finds it.
