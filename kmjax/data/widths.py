@@ -17,9 +17,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_par
 from kmjax._runtime.fingerprints import is_library_file
 from kmjax.data.meaning import INCIDENTAL, small_constants
 
-_ARITHMETIC_FOLDERS = tuple(
-    os.path.join(os.path.dirname(jax.__file__), "_src", name, "") for name in ("numpy", "lax")
-)
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_KMJAX = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ARITHMETIC_FOLDERS = tuple(os.path.join(_JAX, "_src", name, "") for name in ("numpy", "lax"))
 # A constant below the first size or above the second guards against rounding or overflow, and so
 # may follow the width. Others agree if they differ by the first, as `1 - eps` does.
 _GUARDS = 1e-3, 1e12
@@ -61,9 +61,10 @@ def _inner_steps(equation: JaxprEqn) -> Iterator[_Step]:
         for inner in jaxprs_in_params(equation.params):
             yield from _steps(inner, {})
         return
-    # The cached trace of a library's function names whichever place called it first.
+    # A cached trace names whichever place called it first. Those of JAX and of kmjax are passed
+    # over, but another library's may wrap the user's code, as `equinox.filter_jit` does.
     program = equation.params["jaxpr"]
-    if (path := program.jaxpr.debug_info.func_filename) and not is_library_file(path):
+    if not (program.jaxpr.debug_info.func_filename or _JAX).startswith((_JAX, _KMJAX)):
         yield from _steps(program.jaxpr, small_constants(program))
 
 

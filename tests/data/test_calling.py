@@ -1,5 +1,6 @@
 """A user's function on integers and booleans: nothing wraps, and no type changes its meaning."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -196,6 +197,7 @@ def divisor(x):
         lambda x: x if x.dtype == jnp.float32 else x / 255,
         lambda x: x / divisor(x),
         jax.jit(lambda x: x * np.full(3, 1 / divisor(x))),
+        eqx.filter_jit(lambda x: x / divisor(x)),
         lambda x: jax.lax.map(lambda v: v if v.dtype == jnp.float32 else jnp.log1p(v), x),
     ],
 )
