@@ -16,7 +16,7 @@ def draw(rows: list[Row], path: str) -> None:
             ratios[name].append((run.seconds / ours.seconds, place))
     figure = Figure(figsize=(10, 1.2 + 0.42 * len(rows)), layout="constrained")
     ax = figure.subplots()
-    for (name, points), marker in zip(ratios.items(), 3 * "osD^v", strict=False):
+    for (name, points), marker in zip(ratios.items(), 3 * "osD^vPX", strict=False):
         ax.scatter(*zip(*points, strict=True), label=name, marker=marker, zorder=2)
     ax.axvline(1, color="black", linewidth=1)
     ax.set(xscale="log", xlabel="time over kmjax's: to the right of the line, kmjax is faster")
