@@ -17,13 +17,13 @@ _PRODUCTS = {
 }
 ARITHMETIC = _PRODUCTS | {"add", "sub", "neg", "reduce_sum", "cumsum", "scatter-add"}
 # JAX adds or omits these steps by type, as `floor` does nothing to an integer.
-INCIDENTAL = {
+_INCIDENTAL = {
     *("convert_element_type", "broadcast_in_dim", "copy", "abs", "floor", "ceil", "round"),
     *("is_finite", "ne", "not", "stop_gradient"),
 }
 # JAX's steps for one operator on booleans or integers, and on floats.
 _ALIASES = {"or": "add", "and": "mul"}
-_JAX = os.path.dirname(jax.__file__) + os.sep
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 # A constant with more entries than this is a weight, and no scale or offset chosen by type.
 _MOST_COMPARED = 4096
 # Constants agree if they differ by a few roundings of float32, in which JAX divides integers.
@@ -38,7 +38,7 @@ class _Step(NamedTuple):
 
 
 def _is_from_jax(jaxpr: Jaxpr) -> bool:
-    return _JAX in (jaxpr.debug_info.func_src_info or "")
+    return JAX_FOLDER in (jaxpr.debug_info.func_src_info or "")
 
 
 def _is_whole_power(call: list[JaxprEqn]) -> bool:
@@ -56,15 +56,23 @@ def _steps(jaxpr: Jaxpr, known: dict[Any, Any]) -> Iterator[_Step]:
             yield from (step for equation in call for step in _steps_of(equation, known))
 
 
-def _steps_of(equation: JaxprEqn, known: dict[Any, Any]) -> Iterator[_Step]:
-    """The work of one equation. A compiled function of JAX's own counts as one step."""
-    name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+def constants_of(equation: JaxprEqn, known: dict[Any, Any]) -> list[np.ndarray] | None:
+    """The constant operands of a step, or None if it is incidental and only passes them on."""
     values = (x.val if isinstance(x, Literal) else known.get(x) for x in equation.invars)
     constants = [np.asarray(value) for value in values if value is not None]
-    if name in INCIDENTAL:
-        if len(constants) == len(equation.invars) == 1:
-            known[equation.outvars[0]] = constants[0]
-    elif name == "jit" and _is_from_jax(inner[0]):
+    if equation.primitive.name not in _INCIDENTAL:
+        return constants
+    if len(constants) == len(equation.invars) == 1:
+        known[equation.outvars[0]] = constants[0]
+    return None
+
+
+def _steps_of(equation: JaxprEqn, known: dict[Any, Any]) -> Iterator[_Step]:
+    """The work of one equation. A compiled function of JAX's own counts as one step."""
+    if (constants := constants_of(equation, known)) is None:
+        return
+    name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+    if name == "jit" and _is_from_jax(inner[0]):
         yield _Step(equation.params["name"], constants)
     else:
         yield _Step(_ALIASES.get(name, name), [] if name == "pow" else constants)

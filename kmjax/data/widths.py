@@ -10,16 +10,14 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from kmjax._runtime.fingerprints import is_library_file
-from kmjax.data.meaning import INCIDENTAL, small_constants
+from kmjax.data.meaning import JAX_FOLDER, constants_of, small_constants
 
-_JAX = os.path.dirname(jax.__file__) + os.sep
 _KMJAX = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_ARITHMETIC_FOLDERS = tuple(os.path.join(_JAX, "_src", name, "") for name in ("numpy", "lax"))
+_ARITHMETIC_FOLDERS = tuple(os.path.join(JAX_FOLDER, "_src", name, "") for name in ("numpy", "lax"))
 # A constant below the first size or above the second guards against rounding or overflow, and so
 # may follow the width. Others agree if they differ by the first, as `1 - eps` does.
 _GUARDS = 1e-3, 1e12
@@ -46,12 +44,8 @@ def _call_site(equation: JaxprEqn) -> tuple[tuple[Any, int], bool] | None:
 
 def _steps(jaxpr: Jaxpr, known: dict[Any, Any]) -> Iterator[_Step]:
     for equation in jaxpr.eqns:
-        values = (x.val if isinstance(x, Literal) else known.get(x) for x in equation.invars)
-        constants = [np.asarray(value, float) for value in values if value is not None]
-        if equation.primitive.name in INCIDENTAL:
-            if len(constants) == len(equation.invars) == 1:
-                known[equation.outvars[0]] = constants[0]
-        elif site := _call_site(equation):
+        constants = constants_of(equation, known)
+        if constants is not None and (site := _call_site(equation)):
             yield _Step(site[0], constants if site[1] else [])
             yield from _inner_steps(equation)
 
@@ -64,7 +58,7 @@ def _inner_steps(equation: JaxprEqn) -> Iterator[_Step]:
     # A cached trace names whichever place called it first. Those of JAX and of kmjax are passed
     # over, but another library's may wrap the user's code, as `equinox.filter_jit` does.
     program = equation.params["jaxpr"]
-    if not (program.jaxpr.debug_info.func_filename or _JAX).startswith((_JAX, _KMJAX)):
+    if not (program.jaxpr.debug_info.func_filename or JAX_FOLDER).startswith((JAX_FOLDER, _KMJAX)):
         yield from _steps(program.jaxpr, small_constants(program))
 
 
@@ -78,7 +72,7 @@ def _own_work(program: ClosedJaxpr) -> list[_Step]:
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:
     least, most = _GUARDS
-    first, second = (np.clip(x, -most, most) for x in (first, second))
+    first, second = (np.clip(x.astype(float), -most, most) for x in (first, second))
     return first.shape != second.shape or np.allclose(first, second, least, least, equal_nan=True)
 
 

@@ -83,6 +83,7 @@ class Loss(Problem):
 
     def _compile(self) -> None:
         within: Callable[..., Any] = in_float64 if self.in_float64 else lambda fn: fn
+        # `apply` finds the code of a function in a closure, but not behind `self`.
         loss = self.loss
 
         def call(params: Any, batch: tuple[Any, ...]) -> Array:
