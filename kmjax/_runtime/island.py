@@ -71,8 +71,10 @@ def _evaluate(*operands: Array, body: Body, avals: Any) -> list[Array]:
 
 
 def _lower(context: Any, *operands: Any, body: Body, avals: Any) -> Any:
+    # Without the `jit`, JAX 0.10 fails to lower a derivative rule that calls its own function with
+    # a keyword, as that of `log_ndtr` does.
     with _inside():
-        return mlir.lower_fun(body, multiple_results=True)(context, *operands)
+        return mlir.lower_fun(jax.jit(body), multiple_results=True)(context, *operands)
 
 
 def _jvp(primals: list[Array], tangents: list[Any], body: Body, avals: Any) -> tuple[Any, Any]:

@@ -79,3 +79,8 @@ def test_float64_work_and_the_users_code_share_a_numpy_array(float32, float64_fi
         own(1.0)
     assert km.score(lambda a, x: jnp.diff(a * x * times)[0], 1.0, [1.0]) == 1
     assert own(1.0).dtype == jax.jit(jnp.sin)(times).dtype == np.float32
+
+
+def test_a_derivative_rule_that_calls_its_own_function(float32):
+    slope = jax.jit(in_float64(jax.grad(jax.scipy.special.log_ndtr)))
+    assert_allclose(slope(jnp.zeros(())), np.sqrt(2 / np.pi), rtol=1e-6)
