@@ -34,12 +34,16 @@ class Read(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """What some code, and the code nested in it, does with names."""
+    """What some code, and the code nested in it, does with names.
+
+    `words` holds its global names, its attributes and its strings.
+    """
 
     reads: tuple[Read, ...]
     imports: tuple[str, ...]
     read_attributes: frozenset[str]
     updated_attributes: frozenset[str]
+    words: frozenset[str]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,6 +54,7 @@ def usage(code: types.CodeType) -> Usage:
     reads, imports = [], []
     read: set[str] = set()
     updated: set[str] = set()
+    words = {*code.co_names, *(x for x in code.co_consts if isinstance(x, str))}
     for i, op in enumerate(program):
         if op.opname == "IMPORT_NAME":
             imports.append(op.argval)
@@ -71,7 +76,9 @@ def usage(code: types.CodeType) -> Usage:
         imports += nested.imports
         read |= nested.read_attributes
         updated |= nested.updated_attributes
-    return Usage(tuple(dict.fromkeys(reads)), tuple(imports), frozenset(read), frozenset(updated))
+        words |= nested.words
+    names = map(frozenset, (read, updated, words))
+    return Usage(tuple(dict.fromkeys(reads)), tuple(imports), *names)
 
 
 def _loads_variable(op: dis.Instruction) -> bool:

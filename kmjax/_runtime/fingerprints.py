@@ -58,9 +58,9 @@ def fingerprint(value: Any) -> Fingerprint:
     return Fingerprint(walk.hash.digest(), is_cached)
 
 
-def reads_attribute(value: Any, name: str) -> bool:
-    """Whether any of the user's code that `value` reaches reads an attribute of this name."""
-    return name in _Walk(value, ignored=set()).read
+def mentions(value: Any, names: Iterable[str]) -> bool:
+    """Whether any of the user's code that `value` reaches spells out one of these names."""
+    return not _Walk(value, ignored=set()).words.isdisjoint(names)
 
 
 @functools.cache
@@ -128,6 +128,7 @@ class _Walk:
         self.hash = hashlib.blake2b(digest_size=16)
         self.read: set[str] = set()
         self.updated: set[str] = set()
+        self.words: set[str] = set()
         self.functions = 0
         self.met_wrapper = False
         # The objects are kept, so that a temporary one cannot pass its id on.
@@ -232,6 +233,7 @@ class _Walk:
         self.functions += 1
         self.read |= used.read_attributes
         self.updated |= used.updated_attributes
+        self.words |= used.words
         parameters = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(parameters, reversed(fn.__defaults__ or ()), strict=False))
         local = defaults | (fn.__kwdefaults__ or {}) | cells

@@ -1,9 +1,11 @@
 """Reading and running traced programs step by step."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
@@ -18,12 +20,19 @@ CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
-_LAYERS = "dot_general", "conv_general_dilated"
+LAYERS = "dot_general", "conv_general_dilated"
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+KMJAX_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def opened(program: Any) -> tuple[Any, Sequence[Any]]:
     """The jaxpr of a program, open or closed, and its constants."""
     return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+
+
+def file_of(jit: JaxprEqn) -> str:
+    """The file that defines the function of a `jit` step. One that has none counts as JAX's."""
+    return jit.params["jaxpr"].jaxpr.debug_info.func_filename or JAX_FOLDER
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -41,7 +50,7 @@ def rows_per_pass(program: Any, entries: int = 0) -> int:
     points, since each pass reads them all.
     """
     results: list[Any] = [
-        x.outvars[0].aval for x in equations(program.jaxpr) if x.primitive.name in _LAYERS
+        x.outvars[0].aval for x in equations(program.jaxpr) if x.primitive.name in LAYERS
     ]
     room = max(policy().pass_entries, sum(math.prod(np.shape(x)) for x in program.consts))
     rows = room // max(entries + sum(math.prod(x.shape) for x in results), 1)

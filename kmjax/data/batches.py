@@ -7,7 +7,8 @@ import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from kmjax.data.fields import Table, is_field, series_field, with_digits
+from kmjax._runtime.tiling import take
+from kmjax.data.fields import Retyped, Table, as_field, is_field, series_field
 from kmjax.data.labels import require_same_index
 from kmjax.data.reading import (
     NamedArray,
@@ -19,7 +20,7 @@ from kmjax.data.reading import (
     to_arrays,
 )
 
-# A pytree of fields with one row per point. A field is an array, a `Wide`, a `Table` or `Unusable`.
+# A pytree of fields with one row per point. A field is an array, or one of the kinds in `is_field`.
 Batch = Any
 
 
@@ -37,6 +38,9 @@ def is_padded(x: Any) -> bool:
 def _field(data: Any) -> Any:
     if is_field(data):
         return data
+    if isinstance(data, Padded):
+        values = jax.tree.map(_field, data.values, is_leaf=_is_data)
+        return Padded(values, to_array(data.mask).astype(bool, copy=False))
     if (found := labelled(data)) is not None:
         return Table.of_frame(found) if isinstance(found, nw.DataFrame) else series_field(found)
     if np.ndim(array := to_array(data)) == 0:
@@ -45,7 +49,7 @@ def _field(data: Any) -> Any:
             "an array (a tuple is read as the parts of one point), or k(s, t) for two points."
         )
     names = column_names(data)
-    return with_digits(array) if names is None else Table.of_array(array, names)
+    return as_field(array) if names is None else Table.of_array(array, names)
 
 
 def _is_data(x: Any) -> bool:
@@ -54,7 +58,7 @@ def _is_data(x: Any) -> bool:
 
 def as_batch(X: Any) -> Batch:
     """`X` as a pytree of arrays that all have one row per point."""
-    batch = jax.tree.map(_field, X, is_leaf=_is_data)
+    batch = jax.tree.map(_field, X, is_leaf=lambda x: _is_data(x) or is_padded(x))
     counts = [len(leaf) for leaf in jax.tree.leaves(batch)]
     if not counts:
         raise TypeError(f"Expected a batch of points, got {X!r}.")
@@ -72,7 +76,7 @@ def _batch_of_one(part: Any) -> Any:
         return part.to_frame().T.infer_objects().reset_index(drop=True)
     if isinstance(found := labelled(part), nw.DataFrame) and len(found) == 1:
         return Table.of_frame(found)
-    return part[None] if isinstance(part, jax.Array) else [part]
+    return take(part, None) if isinstance(part, jax.Array | Retyped) else [part]
 
 
 def single(point: Any) -> Batch:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -10,17 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax._runtime.fingerprints import reads_attribute
+from kmjax._runtime.fingerprints import mentions
 from kmjax._runtime.island import on_island
 from kmjax._runtime.precision import float_type, in_float32, in_working_precision
 from kmjax._runtime.programs import equations
 from kmjax.data.batches import Padded
+from kmjax.data.fields import is_retyped, untyped
 from kmjax.data.meaning import is_same_work, may_wrap, negates_bits
 from kmjax.data.points import Points
-from kmjax.data.widths import depends_on_width
+from kmjax.data.widths import depends_on_width, hands_on
 
 T = TypeVar("T")
-Types = dict[int, np.dtype]  # the type in which to pass each leaf of integers or booleans
+Types = dict[int, np.dtype]  # the type in which to pass a leaf of the points, by its position
+# Code that spells out none of these cannot tell one type from another.
+_READING_TYPES = "dtype", "result_type", "issubdtype", "finfo", "iinfo", "itemsize", "typeof"
 
 
 class _Trace(NamedTuple):
@@ -40,10 +43,12 @@ class _Call:
     """`fn(*given, *points)`, whose integers and booleans can be passed in other types.
 
     `parts` holds the positions of those leaves, grouped so that all points keep one type in a part.
+    Floats are passed in the working precision, except those whose type is `kept`.
     """
 
-    def __init__(self, fn: Callable[..., Any], given: tuple[Any, ...], points: Points):
-        self.fn, self.given = fn, given
+    def __init__(self, fn: Callable[..., Any], given: tuple[Any, ...], points: Points, kept: Types):
+        self.fn, self.given, self.kept = fn, given, kept
+        points = untyped(points)
         is_padded = lambda x: isinstance(x, Padded)
         with_flags = lambda x: Padded(x.values, x.mask.astype(bool)) if is_padded(x) else x
         points = jax.tree.map(with_flags, points, is_leaf=is_padded)
@@ -58,7 +63,8 @@ class _Call:
 
     def trace(self, types: Types) -> _Trace:
         own = lambda x: float_type() if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
-        inputs = [jnp.asarray(x).astype(types.get(i, own(x))) for i, x in enumerate(self.leaves)]
+        chosen = self.kept | types
+        inputs = [jnp.asarray(x).astype(chosen.get(i, own(x))) for i, x in enumerate(self.leaves)]
         call = lambda *leaves: self.fn(*self.given, *jax.tree.unflatten(self.structure, leaves))
         try:
             program, shapes = jax.make_jaxpr(call, return_shape=True)(*inputs)
@@ -74,14 +80,55 @@ class _Call:
     def attempt(self, types: Types) -> _Trace | None:
         """The trace, or None if `fn` refuses these types, in whichever way it does that."""
         try:
-            return self.trace(types)
+            # A constant may not fit a type that is only being tried.
+            with np.errstate(over="ignore"):
+                return self.trace(types)
         except Exception:
             return None
 
 
 def _trace(fn: Callable[..., Any], given: tuple[Any, ...], points: Points) -> _Trace:
-    """The call, with each part of integers or booleans passed in the type that suits `fn`."""
-    call = _Call(fn, given, points)
+    """The call, with each part of the points passed in the type that suits `fn`."""
+    leaves = jax.tree.leaves(points, is_leaf=is_retyped)
+    origins = {i: leaf.origins for i, leaf in enumerate(leaves) if is_retyped(leaf)}
+    is_float = lambda dtype: jnp.issubdtype(dtype, jnp.floating)
+    widened = {i: own[0] for i, own in origins.items() if len(own) == 1 and is_float(own[0])}
+    call = _Call(fn, given, points, {})
+    try:
+        best = _with_safe_integers(call)
+    except Exception:
+        # The function may be tied to the floats' own types. If not, it raises its own error.
+        if widened:
+            with contextlib.suppress(Exception):
+                return _with_safe_integers(_Call(fn, given, points, widened))
+        raise
+    if not origins or not mentions((fn, given), _READING_TYPES):
+        return best
+    narrow = call.attempt(best.types | widened) if widened else None
+    if narrow and (
+        depends_on_width(narrow.program, best.program) or hands_on(narrow.program, widened.values())
+    ):
+        call = _Call(fn, given, points, widened)
+        best = _with_safe_integers(call)
+    for i in origins.keys() - widened.keys():
+        _require_same_meaning(call, best, i, origins[i])
+    return best
+
+
+def _require_same_meaning(call: _Call, best: _Trace, leaf: int, types: Iterable[np.dtype]) -> None:
+    """Fail if the function does other work with one leaf in `types`, to which it cannot return."""
+    for dtype in types:
+        own = call.attempt(best.types | {leaf: dtype})
+        if own and depends_on_width(own.program, best.program):
+            raise TypeError(
+                f"The function depends on the type of its points, {dtype}. They cannot keep it if "
+                "they are differentiated in, joined with points of another type, or too large for "
+                "32 bits. Convert them first to the floats that the function expects."
+            )
+
+
+def _with_safe_integers(call: _Call) -> _Trace:
+    """The call, with each part of integers or booleans passed in the type that suits it."""
     own = {i: call.leaves[i].dtype for part in call.parts for i in part}
     if not own:
         return call.trace(own)
@@ -154,7 +201,7 @@ def apply(
         return _trace(fn, given, points).run()
     in_single = lambda: _trace(*in_working_precision((fn, given, points), keep_16_bits=True))
     narrow = None
-    if reads_attribute((fn, given), "dtype"):
+    if mentions((fn, given), _READING_TYPES):
         # A function that cannot take float32 at all has only one meaning.
         with in_float32(), contextlib.suppress(Exception):
             narrow = in_single()

@@ -1,4 +1,4 @@
-"""The fields of a batch: arrays that keep their digits, and tables that keep their names."""
+"""The fields of a batch: arrays that keep their digits and types, and tables with their names."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from narwhals import Series
 
@@ -22,6 +23,17 @@ class Unusable(eqx.Module):
 
     rows: Any
     reason: str = eqx.field(static=True)
+
+
+class Retyped(eqx.Module):
+    """Numbers that may be held in another type than the one that they came in, their origin.
+
+    A user's function may mean something else in that type. Numbers that were joined from batches
+    of different types have several `origins`.
+    """
+
+    value: Any
+    origins: tuple[np.dtype, ...] = eqx.field(static=True)
 
 
 class Place(NamedTuple):
@@ -50,7 +62,7 @@ class Table(eqx.Module):
         """The table whose columns lie along the last axis of `array`."""
         if len(set(names)) < len(names):
             raise ValueError(f"A column name is repeated in {list(names)!s:.200}. Rename one.")
-        return cls((with_digits(array),), names, tuple(Place(0, i) for i in range(len(names))))
+        return cls((as_field(array),), names, tuple(Place(0, i) for i in range(len(names))))
 
     @classmethod
     def of_frame(cls, frame: Frame) -> "Table":
@@ -66,7 +78,7 @@ class Table(eqx.Module):
             places.append(Place(list(groups).index(kind), len(group) if values.ndim == 1 else None))
             group.append(values)
         arrays = [np.stack(x, axis=1) if x[0].ndim == 1 else x[0] for x in groups.values()]
-        blocks = tuple(map(_wrapped, arrays)) or (_no_columns(len(frame)),)
+        blocks = tuple(map(as_field, arrays)) or (_no_columns(len(frame)),)
         return cls(blocks, tuple(frame.columns), tuple(places))
 
     @classmethod
@@ -153,11 +165,42 @@ def _no_columns(rows: int) -> np.ndarray:
 
 def is_field(x: Any) -> bool:
     """Whether `x` stands for one array of a batch."""
-    return isinstance(x, Wide | Unusable | Table)
+    return isinstance(x, Wide | Retyped | Unusable | Table)
+
+
+def holds_one_array(x: Any) -> bool:
+    """Whether `x` is a field that only says how to treat its array."""
+    return isinstance(x, Wide | Retyped)
+
+
+def is_retyped(x: Any) -> bool:
+    return isinstance(x, Retyped)
+
+
+def untyped(tree: Any) -> Any:
+    """`tree` with the value of each `Retyped` in its place."""
+    return jax.tree.map(lambda x: x.value if is_retyped(x) else x, tree, is_leaf=is_retyped)
+
+
+def origins_of(field: Any) -> tuple[np.dtype, ...]:
+    """The types that a field came in. The columns of a table count as their common type."""
+    if isinstance(field, Retyped):
+        return field.origins
+    if not isinstance(field, Table):
+        return (jax.tree.leaves(field)[0].dtype,)
+    each = list(map(origins_of, field.blocks))
+    types = tuple(dict.fromkeys(dtype for origins in each for dtype in origins))
+    return types if max(map(len, each)) > 1 else (np.result_type(*types),)
+
+
+def standing_for(value: Any, *fields: Any) -> Any:
+    """An array or a `Wide` that holds the numbers of `fields`, `Retyped` if theirs were others."""
+    origins = tuple(dict.fromkeys(dtype for field in fields for dtype in origins_of(field)))
+    return value if origins == origins_of(value) else Retyped(untyped(value), origins)
 
 
 def _narrowed(array: np.ndarray) -> np.ndarray:
-    """In a float32 program, `array` as int32 if it fits, and otherwise as float64 if it is wide."""
+    """In a float32 program, 64-bit integers as int32 if they fit. Huge values are refused."""
     if not is_single() or array.dtype.itemsize <= 4:
         return array
     finite = np.isfinite(array)
@@ -167,16 +210,21 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
         return array.astype(np.int32)
     if largest >= (_MOST_WHOLE if whole else float(np.finfo(np.float32).max)):
         raise ValueError(f"Values such as {largest:.17g} do not fit float32. {USE_X64}.")
-    return array.astype(np.float64, copy=False)
+    return array
 
 
-def _wrapped(array: np.ndarray) -> Any:
-    return Wide(to_device(array)) if is_single() and array.dtype == np.float64 else array
+def as_field(array: Any) -> Any:
+    """`array` as a field, `Wide` if the working precision would lose digits of its type.
 
-
-def with_digits(array: Any) -> Any:
-    """`array` as a field. If the working precision would lose digits of its type, it is `Wide`."""
-    return array if isinstance(array, jax.Array) else _wrapped(_narrowed(array))
+    A float that some work may widen is `Retyped`.
+    """
+    if not isinstance(array, jax.Array):
+        array = _narrowed(array)
+        if is_single() and array.dtype.itemsize == 8:
+            wide = Wide(to_device(array.astype(np.float64, copy=False)))
+            return wide if array.dtype.kind == "f" else Retyped(wide, (np.dtype(np.int32),))
+    is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 8
+    return Retyped(array, (array.dtype,)) if is_narrow else array
 
 
 def _column(series: Series[Any]) -> np.ndarray | str:
@@ -198,5 +246,5 @@ def series_field(series: Series[Any]) -> Any:
     """A series as a field."""
     values = _column(series)
     return (
-        Unusable(_no_columns(len(series)), values) if isinstance(values, str) else _wrapped(values)
+        Unusable(_no_columns(len(series)), values) if isinstance(values, str) else as_field(values)
     )

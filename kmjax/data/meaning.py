@@ -1,7 +1,6 @@
 """What the traces of a function show about its use of integers and booleans."""
 
 import itertools
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from kmjax._runtime.programs import JAX_FOLDER
 
 # On integers these wrap, and on booleans they saturate. `or` is also the sum of booleans.
 _PRODUCTS = {
@@ -23,7 +24,6 @@ _INCIDENTAL = {
 }
 # JAX's steps for one operator on booleans or integers, and on floats.
 _ALIASES = {"or": "add", "and": "mul"}
-JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 # A constant with more entries than this is a weight, and no scale or offset chosen by type.
 _MOST_COMPARED = 4096
 # Constants agree if they differ by a few roundings of float32, in which JAX divides integers.
@@ -95,12 +95,14 @@ def _work(program: ClosedJaxpr) -> list[_Step]:
     return list(_steps(program.jaxpr, small_constants(program)))
 
 
-def _is_cast(narrow: np.ndarray, wide: np.ndarray) -> bool:
+def is_cast(narrow: np.ndarray, wide: np.ndarray) -> bool:
     """Whether the constant `narrow` is `wide`, rounded or wrapped into its type."""
     if narrow.shape != wide.shape:
         return False
     if jnp.issubdtype(narrow.dtype, jnp.inexact):
-        return np.allclose(narrow, wide, _ROUNDING, 0, equal_nan=True)
+        with np.errstate(over="ignore"):
+            rounded = wide.astype(narrow.dtype)
+        return np.allclose(narrow.astype(float), rounded.astype(float), _ROUNDING, 0, True)
     with np.errstate(invalid="ignore"):
         cast = (wide if narrow.dtype == bool else wide.astype(np.int64)).astype(narrow.dtype)
     # An infinity stands where integers have the end of their range, as at the start of a maximum.
@@ -112,7 +114,7 @@ def is_same_work(narrow: ClosedJaxpr, wide: ClosedJaxpr) -> bool:
     first, second = _work(narrow), _work(wide)
     outline = lambda steps: [(step.name, len(step.constants)) for step in steps]
     return outline(first) == outline(second) and all(
-        all(map(_is_cast, a.constants, b.constants)) for a, b in zip(first, second, strict=True)
+        all(map(is_cast, a.constants, b.constants)) for a, b in zip(first, second, strict=True)
     )
 
 

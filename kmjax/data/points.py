@@ -11,11 +11,11 @@ from jax import Array
 
 from kmjax._linalg.distances import Coordinates
 from kmjax._runtime.checks import require
-from kmjax._runtime.precision import USE_X64, Wide, float_type, is_single
+from kmjax._runtime.precision import USE_X64, Wide, callers_type, float_type, floats, is_single
 from kmjax.data.batches import Batch, Padded
-from kmjax.data.fields import Table, Unusable, is_field
+from kmjax.data.fields import Retyped, Table, Unusable, is_field, origins_of, untyped
 
-# A batch whose fields are bare arrays, or one point of such a batch.
+# A batch whose fields are arrays, bare or `Retyped`, or one point of such a batch.
 Points = Any
 
 
@@ -44,6 +44,8 @@ def _split(field: Any) -> Coordinates:
         raise ValueError(field.reason)
     if isinstance(field, Table):
         return _join([_split(block) for block in field.blocks], field.join)
+    if isinstance(field, Retyped):
+        return _split(field.value)
     if isinstance(field, Wide):
         return _split_wide(field.value) if is_single() else Coordinates(field.value)
     if jnp.issubdtype(field.dtype, jnp.integer) and field.dtype.itemsize >= float_type().itemsize:
@@ -98,18 +100,31 @@ def _whole_type(table: Table) -> np.dtype | None:
     return common if common.kind != "f" and common.itemsize <= float_type().itemsize else None
 
 
+def _in_place_of(field: Any, array: Array) -> Array | Retyped:
+    """`array`, `Retyped` if the user's own program would hold the field in another type."""
+    held = lambda dtype: callers_type() if dtype == np.float64 else dtype
+    origins = tuple(dict.fromkeys(map(held, origins_of(field))))
+    return array if origins == (held(array.dtype),) else Retyped(array, origins)
+
+
 def plain(X: Batch) -> Points:
-    """The batch as a pytree of bare arrays, for a user's function. Call it once, in `embed`."""
+    """The batch as a pytree of arrays, for `calling.apply`. Call it once, in `embed`."""
 
     def bare(field: Any) -> Array:
         high, low = _split(field)
         if low is not None and is_single():
             _require_resolved(high, low)
         if isinstance(field, Table) and (whole := _whole_type(field)) is not None:
-            return field.join([block.astype(whole) for block in field.blocks])
-        return high if is_field(field) else field
+            return field.join([block.astype(whole) for block in untyped(field.blocks)])
+        return high if is_field(value := untyped(field)) else value
 
-    return jax.tree.map(bare, X, is_leaf=is_field)
+    return jax.tree.map(lambda field: _in_place_of(field, bare(field)), X, is_leaf=is_field)
+
+
+def plain_floats(X: Batch) -> Points:
+    """`plain`, with integers and booleans as floats, in which to differentiate."""
+    real = lambda x: _in_place_of(x, floats(untyped(x)))
+    return jax.tree.map(real, plain(X), is_leaf=is_field)
 
 
 def holds_nan(X: Points) -> Array:

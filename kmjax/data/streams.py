@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from kmjax._runtime.precision import Wide, float_type, is_wide
+from kmjax._runtime.precision import float_type
 from kmjax._runtime.progress import progress_bar
 from kmjax._runtime.tiling import count
 from kmjax.data.batches import Batch, as_batch, is_padded, match
-from kmjax.data.fields import with_digits
+from kmjax.data.fields import as_field, holds_one_array, standing_for
 
 # A sample of a stream has up to this many points, and fewer if they would pass this many numbers.
 _SAMPLE_POINTS, _SAMPLE_ENTRIES, _LEAST_SAMPLE = 2048, 2**22, 16
@@ -110,8 +110,12 @@ def _refuse_change(number: int) -> NoReturn:
 
 def _on_host(fn: Callable[..., np.ndarray], *batches: Batch) -> Batch:
     """`fn` of the arrays of some batches, in NumPy, which keeps all their digits."""
-    bare = lambda x: np.asarray(x.value if isinstance(x, Wide) else x)
-    return jax.tree.map(lambda *xs: with_digits(fn(*map(bare, xs))), *batches, is_leaf=is_wide)
+
+    def field(*given: Any) -> Any:
+        arrays = (np.asarray(jax.tree.leaves(x)[0]) for x in given)
+        return standing_for(as_field(fn(*arrays)), *given)
+
+    return jax.tree.map(field, *batches, is_leaf=holds_one_array)
 
 
 def select(batch: Batch, rows: Any) -> Batch:
@@ -128,7 +132,8 @@ def as_long_as(batch: Batch, *others: Batch) -> Batch:
         more = max(x.mask.shape[1] for x in (own, *rest)) - own.mask.shape[1]
         return _on_host(lambda x: np.pad(x, [(0, 0), (0, more)] + [(0, 0)] * (x.ndim - 2)), own)
 
-    return jax.tree.map(lengthened, batch, *others, is_leaf=lambda x: is_padded(x) or is_wide(x))
+    is_whole = lambda x: is_padded(x) or holds_one_array(x)
+    return jax.tree.map(lengthened, batch, *others, is_leaf=is_whole)
 
 
 def _joined(batches: Sequence[Batch]) -> Batch:

@@ -1,22 +1,22 @@
-"""Whether a user's own code does other work on float64 than on float32.
+"""Whether a user's own code does other work on wider floats than on the points' own type.
 
-A function such as `x if x.dtype == jnp.float32 else x / 255` would change its meaning in float64
-work. Libraries choose their algorithms by width as well, but keep the meaning, so of a trace only
-the arithmetic that the user's own files ask for is compared.
+A function such as `x if x.dtype == jnp.float32 else x / 255` changes its meaning if its points are
+widened. Libraries choose their algorithms by width as well, but keep the meaning, so of a trace
+only the arithmetic that the user's own files ask for is compared.
 """
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from kmjax._runtime.fingerprints import is_library_file
-from kmjax.data.meaning import JAX_FOLDER, constants_of, small_constants
+from kmjax._runtime.programs import JAX_FOLDER, KMJAX_FOLDER, equations, file_of
+from kmjax.data.meaning import constants_of, is_cast, small_constants
 
-_KMJAX = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ARITHMETIC_FOLDERS = tuple(os.path.join(JAX_FOLDER, "_src", name, "") for name in ("numpy", "lax"))
 # A constant below the first size or above the second guards against rounding or overflow, and so
 # may follow the width. Others agree if they differ by the first, as `1 - eps` does.
@@ -57,8 +57,8 @@ def _inner_steps(equation: JaxprEqn) -> Iterator[_Step]:
         return
     # A cached trace names whichever place called it first. Those of JAX and of kmjax are passed
     # over, but another library's may wrap the user's code, as `equinox.filter_jit` does.
-    program = equation.params["jaxpr"]
-    if not (program.jaxpr.debug_info.func_filename or JAX_FOLDER).startswith((JAX_FOLDER, _KMJAX)):
+    if not file_of(equation).startswith((JAX_FOLDER, KMJAX_FOLDER)):
+        program = equation.params["jaxpr"]
         yield from _steps(program.jaxpr, small_constants(program))
 
 
@@ -71,6 +71,8 @@ def _own_work(program: ClosedJaxpr) -> list[_Step]:
 
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    if is_cast(first, second):
+        return True
     least, most = _GUARDS
     first, second = (np.clip(x.astype(float), -most, most) for x in (first, second))
     return first.shape != second.shape or np.allclose(first, second, least, least, equal_nan=True)
@@ -82,4 +84,17 @@ def depends_on_width(narrow: ClosedJaxpr, wide: ClosedJaxpr) -> bool:
     return [step.place for step in first] != [step.place for step in second] or not all(
         len(a.constants) != len(b.constants) or all(map(_agree, a.constants, b.constants))
         for a, b in zip(first, second, strict=True)
+    )
+
+
+def hands_on(program: ClosedJaxpr, types: Collection[np.dtype]) -> bool:
+    """Whether a program passes one of these types to an operation of kmjax, as a loss may.
+
+    `depends_on_width` does not see the functions that such an operation calls.
+    """
+    return any(
+        step.primitive.name == "jit"
+        and file_of(step).startswith(KMJAX_FOLDER)
+        and any(x.aval.dtype in types for x in step.invars)  # type: ignore[attr-defined]
+        for step in equations(program.jaxpr)
     )

@@ -17,6 +17,7 @@ from kmjax._runtime.precision import in_working_precision
 from kmjax._runtime.tiling import take
 from kmjax._runtime.transforms import is_traced
 from kmjax.data.batches import as_batch
+from kmjax.data.fields import untyped
 from kmjax.data.points import Points, plain
 from kmjax.fisher.model import LogDensity
 from kmjax.fisher.sources.base import Source
@@ -166,7 +167,7 @@ def _response(build: Build, theta: PyTree, x: tuple[Points, ...]) -> Any:
 
 @operation
 def _first_row(X: Any) -> Points:
-    return take(plain(X), 0)
+    return take(untyped(plain(X)), 0)
 
 
 def from_numpyro(

@@ -21,8 +21,10 @@ from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import any_mapped, fixed, nan_unless
 from kmjax.data.batches import Batch, Padded, as_batch, is_padded
 from kmjax.data.calling import apply, scalar
+from kmjax.data.fields import untyped
 from kmjax.data.integers import require_in_range
-from kmjax.data.points import Points, holds_nan, plain
+from kmjax.data.points import Points, holds_nan
+from kmjax.data.thresholds import points_for
 from kmjax.params.domains import parameters, require_domains, unwrap
 
 # Up to this many parameters, plain scores in float64 are quickest to compile and quick to run.
@@ -61,7 +63,7 @@ def call_on_point(
     except TypeError:
         if not (weights := list(filter(is_16_bit, jax.tree.leaves((fn, given))))):
             raise
-    is_real = jax.tree.map(eqx.is_inexact_array, point)
+    is_real = jax.tree.map(eqx.is_inexact_array, untyped(point))
 
     def narrowed(*arguments: Any) -> T:
         cast = lambda x, flag: x.astype(weights[0].dtype) if flag else x
@@ -144,7 +146,7 @@ class Model(Keeps16Bits):
 
     def points(self, X: Batch) -> Points:
         """The batch as the log-density will see it, checked."""
-        X = self._with_safe_padding(plain(X))
+        X = self._with_safe_padding(points_for(fixed(self).log_prob, X))
         require_in_range(fixed(self).log_prob, X, "the model's support")
         return X
 
@@ -187,10 +189,10 @@ def _log_prob(log_density: Held, theta: Held, parameters: PyTree, x: Points) -> 
     try:
         value = call_on_point(fn, x, given=(theta,))
     except (TypeError, IndexError, KeyError, ValueError) as error:
-        if _runs(lambda: fn(x, theta)):
+        if _runs(lambda: fn(untyped(x), theta)) and not _runs(lambda: fn(theta, untyped(x))):
             raise TypeError(f"{_CONTRACT}, but it runs only with them swapped.") from error
         raise
-    if getattr(x, "shape", None) == getattr(value, "shape", None) == (1,):
+    if getattr(untyped(x), "shape", None) == getattr(value, "shape", None) == (1,):
         value = value[0]  # scikit-learn passes scalar points as a batch of one column.
     return scalar(value, "log_density", f"{_CONTRACT}: sum over its coordinates.")
 

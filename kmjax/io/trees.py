@@ -12,7 +12,7 @@ import numpy as np
 
 from kmjax._runtime.holding import Encoded, Pinned, PyTree, Static, decode, is_key
 from kmjax._runtime.precision import Wide, float_type, rounded, to_device, with_all_digits
-from kmjax.data.fields import Table, Unusable
+from kmjax.data.fields import Retyped, Table, Unusable
 from kmjax.fisher.kernel import Fisher, ReadyFisher, problem_of
 from kmjax.fisher.model import Model
 from kmjax.fisher.routes import Problem
@@ -91,9 +91,9 @@ def _parts(node: Any) -> _Parts:
         rebuilt = lambda new: Problem(Model(new[2], new[0]), new[1], new[3], *settings)
         return _Parts(children, lambda new: ReadyFisher(Wide(rebuilt(new)), node.information))
     pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
-    # A mark or a `Wide` only says how its value is treated, so it adds nothing to the name.
+    # These nodes only say how their value is treated, so they add nothing to the name.
     name = lambda key: _segment(jax.tree_util.keystr(key, simple=True))
-    children = {"" if isinstance(node, Mark | Wide) else name(key): x for key, x in pairs}
+    children = {"" if isinstance(node, Mark | Wide | Retyped) else name(key): x for key, x in pairs}
     return _Parts(children, lambda new: jax.tree.unflatten(structure, new))
 
 
@@ -174,7 +174,7 @@ def _get_node(archive: Archive, name: str, like: Any) -> Any:
     if isinstance(like, Frozen | Posterior | Placed):
         mismatch(f"{name} is a {type(like).__name__} in like, but not in the file")
     for fact in ["type", *(own.keys() & saved.keys())]:
-        if saved.get(fact) != own.get(fact) and not isinstance(like, Mark | Wide):
+        if saved.get(fact) != own.get(fact) and not isinstance(like, Mark | Wide | Retyped):
             mismatch(
                 f"{name} has {fact} {saved.get(fact)} in the file, but {own.get(fact)} in like"
             )

@@ -75,8 +75,8 @@ def _get(archive: Archive, name: str, forms: dict[str, Form]) -> tuple[Form, Qua
     if (kind := archive.facts(name)["kind"]) not in forms:
         too_new(f"The file's {name} is of the unknown kind {kind!r}")
     quantities = {key: to_device(value) for key, value in archive.under(name).items()}
-    if archive.facts(f"{name}/points"):
-        quantities["points"] = get_points(archive, f"{name}/points", to_device)
+    if "points" in quantities or archive.facts(f"{name}/points"):
+        quantities["points"] = get_points(archive, f"{name}/points", as_batch)
     return forms[kind], quantities
 
 
@@ -90,7 +90,7 @@ def _of_woodbury(metric: Woodbury) -> Quantities:
 def _woodbury(q: Quantities, model: Model, lower: Array | None) -> Metric:
     """A float64 factor is right only for the very scores that it came from, so it is made again."""
     scorer = Scorer(model, plain_blocks(model), q.get("centre"))
-    return of_points(scorer, q["points"], q["root_weights"], q["damping"], lower)
+    return of_points(scorer, model.points(q["points"]), q["root_weights"], q["damping"], lower)
 
 
 def _load_woodbury(q: Quantities, model: Model) -> Metric:

@@ -14,9 +14,9 @@ from kmjax._runtime.precision import Wide, in_float64, is_wide
 from kmjax.algebra import Product, Sum
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.calling import apply
-from kmjax.data.fields import Table, Unusable
+from kmjax.data.fields import Retyped, Table, Unusable
 from kmjax.data.integers import has_integers, require_in_range
-from kmjax.data.points import plain
+from kmjax.data.thresholds import points_for
 from kmjax.kernel import Kernel, as_kernel
 from kmjax.params.printing import call
 from kmjax.plans.base import Plan, Traits, require_features
@@ -28,7 +28,7 @@ def map_points(phi: Held, X: Batch) -> Batch:
     fn = release(phi)
     is_list = lambda x: isinstance(x, list)
     point = lambda x: jax.tree.map(jnp.asarray, apply(fn, x), is_leaf=is_list)
-    if has_integers(points := plain(X)):
+    if has_integers(points := points_for(point, X)):
         require_in_range(point, points, "the function's domain")
     return as_batch(jax.vmap(point)(points))
 
@@ -113,7 +113,7 @@ class _OnPart(Mapped):
             by_number = any(isinstance(name, int) for name in X.names)
             names = _labels(key, X.names, by_name=by_number, strict=False)
             return X.pick(names) if isinstance(names, list) else X.pick([names]).columns[0]
-        if isinstance(X, Wide) or eqx.is_array(X):
+        if isinstance(X, Wide | Retyped) or eqx.is_array(X):
             X = jax.tree.map(lambda x: x[:, None] if x.ndim == 1 else x, X)
             columns = _labels(key, tuple(range(jax.tree.leaves(X)[0].shape[1])))
             return jax.tree.map(lambda x: x[:, np.asarray(columns)], X)

@@ -1,5 +1,6 @@
 """A user's loss, its data and its optimiser, compiled once as functions of one free vector."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,15 +13,17 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from kmjax._runtime.checks import collect
 from kmjax._runtime.island import on_island
 from kmjax._runtime.operations import operation_in
 from kmjax._runtime.precision import Wide, in_float64, in_working_precision, to_device
 from kmjax._runtime.tiling import count, take
 from kmjax.data.batches import Batch
 from kmjax.data.calling import apply, scalar
-from kmjax.data.fields import Table, is_field
+from kmjax.data.fields import Table, is_field, is_retyped, untyped
 from kmjax.data.integers import has_integers, overflows
-from kmjax.data.points import plain
+from kmjax.data.points import Points, plain
+from kmjax.data.thresholds import on_thresholds
 from kmjax.learn.descent import Propose
 from kmjax.learn.free import to_natural, unravel
 from kmjax.learn.optimizers import adapted, holds
@@ -29,12 +32,16 @@ from kmjax.learn.search import Point
 from kmjax.params.domains import unwrap
 
 
-def _bare(batch: Batch, named: bool) -> Wide[Any]:
+def _bare(batch: Batch, named: bool) -> Points:
     """A batch as arrays. If `named`, its data frames stay whole."""
     bare = lambda x: x if named and isinstance(x, Table) else plain(x)
     # Reading has narrowed NumPy's integers, and float64 work has room for them again.
     widened = lambda x: x.astype(int) if on_island.value and x.dtype == np.int32 else x
-    return Wide(jax.tree.map(widened, jax.tree.map(bare, batch, is_leaf=is_field)))
+    return jax.tree.map(widened, jax.tree.map(bare, batch, is_leaf=is_field))
+
+
+def _read(batch: Batch, named: bool) -> Wide[Points]:
+    return Wide(_bare(batch, named))
 
 
 def _minibatches(data: Any, size: int, rng: np.random.Generator) -> Iterator[tuple[Any, ...]]:
@@ -60,13 +67,17 @@ class Loss(Problem):
         self.loss = loss
         self.per_pass = 1 if batch_size is None else -(-count(data) // batch_size)
 
+        arguments = () if data is None else (data,)
+
         def prepare(named: bool) -> None:
-            arguments = (
-                () if data is None else (operation_in(in_float64, _bare)(data, named).value,)
+            self._named = named
+            # This also runs the checks of `_bare`, which cannot report from inside the loss.
+            self._has_integers = data is not None and has_integers(self._arrays(data))
+            self._batches: Iterator[tuple[Any, ...]] = (
+                itertools.repeat(jax.tree.map(to_device, arguments))
+                if batch_size is None
+                else _minibatches(arguments, batch_size, rng)
             )
-            self._batches: Iterator[tuple[Any, ...]] = itertools.repeat(arguments)
-            if batch_size is not None:
-                self._batches = _minibatches(arguments, batch_size, rng)
             self.next_batch()
             self._compile()
 
@@ -81,22 +92,32 @@ class Loss(Problem):
             except (TypeError, AttributeError):
                 raise with_arrays from None
 
+    def _arrays(self, batch: Batch) -> Any:
+        return untyped(operation_in(self.in_float64, _read)(batch, self._named).value)
+
     def _compile(self) -> None:
         within: Callable[..., Any] = in_float64 if self.in_float64 else lambda fn: fn
         # `apply` finds the code of a function in a closure, but not behind `self`.
         loss = self.loss
 
-        def call(params: Any, batch: tuple[Any, ...]) -> Array:
-            value = loss(params, *batch)
+        def call(params: Any, others: Any, retyped: Any) -> Array:
+            value = loss(params, *eqx.combine(retyped, others, is_leaf=is_field))
             result = scalar(value, "The loss", "Take its sum or its mean.")
             # `apply` runs a loss in float32 if it needs that, and a loss may cast by itself.
             is_rounded = getattr(value, "dtype", None) == np.float32
             self.epsilon = float(np.finfo(np.float32 if is_rounded else self.dtype).eps)
             return result
 
-        def objective(x: Array, arrays: Any, batch: tuple[Any, ...]) -> Array:
+        def on_batch(batch: tuple[Any, ...], x: Array, arrays: Any) -> Array:
             params = eqx.combine(to_natural(arrays, unravel(arrays, x)), self.space.rest)
-            return apply(call, given=(unwrap(params), batch))
+            points = collect(lambda: _bare(batch, self._named))[0]
+            # Only these are passed as points, so that integers reach the loss as they are.
+            retyped, others = eqx.partition(points, is_retyped, is_leaf=is_field)
+            return apply(call, retyped, given=(unwrap(params), others))
+
+        def objective(x: Array, arrays: Any, batch: tuple[Any, ...]) -> Array:
+            at = functools.partial(on_batch, arrays=arrays)
+            return at(on_thresholds(at, in_working_precision(batch), x), x)
 
         def trace(*args: Any) -> None:
             # Data that the loss closes over becomes an argument, as large constants compile slowly.
@@ -116,7 +137,7 @@ class Loss(Problem):
 
     def require_no_overflow(self, x: np.ndarray) -> None:
         """Fail if the loss at `x` depends on integers of the data that overflow in it."""
-        if not has_integers(self.batch):
+        if not self._has_integers:
             return
 
         def check(x: Array, constants: Wide[Any], arrays: Any, batch: Any) -> Array | None:
@@ -141,7 +162,7 @@ class Loss(Problem):
 
     def complaint(self, x: np.ndarray) -> str:
         try:
-            self.loss(unwrap(self.params(x)), *in_working_precision(self.batch))
+            self.loss(unwrap(self.params(x)), *in_working_precision(self._arrays(self.batch)))
         except ValueError as error:
             return str(error)
         return ""

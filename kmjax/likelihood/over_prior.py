@@ -21,6 +21,7 @@ from kmjax._runtime.tiling import count, map_tiles, pairwise, take
 from kmjax._runtime.transforms import any_mapped, nan_unless, tangent_only
 from kmjax.data.batches import Batch
 from kmjax.data.calling import apply
+from kmjax.data.fields import untyped
 from kmjax.data.points import holds_nan, plain
 from kmjax.fisher.model import LogDensity, Model, pin_log_density
 from kmjax.kernel import Kernel, WithSetUp, on_plans
@@ -133,12 +134,12 @@ class _Profiles(eqx.Module):
 
         `in_logs` says that the kernel integrates these, and not the likelihoods themselves.
         """
-        thetas = plain(release(self.quadrature.thetas))
+        thetas = untyped(plain(release(self.quadrature.thetas)))
         what, remedy = "The matrix of log-likelihoods", "Use fewer points, or fewer km.Nodes."
         require_memory((count(X), count(thetas)), what, remedy, copies=2)
         # The points are checked at one node, in the types in which the log-density takes it.
-        X = plain(X)
-        usable = lambda theta: (theta, Model(self.log_density, theta).log_probs(X))
+        points = plain(X)
+        usable = lambda theta: (theta, Model(self.log_density, theta).log_probs(points))
         X = Model(self.log_density, apply(usable, take(thetas, 0))[0]).points(X)
         log_weights, negligible = self.quadrature.weights.exponent, self.quadrature.negligible()
 

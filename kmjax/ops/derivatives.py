@@ -13,6 +13,7 @@ from kmjax._runtime.precision import Wide, in_float64, is_wide
 from kmjax._runtime.tiling import count
 from kmjax._runtime.transforms import tangent_only
 from kmjax.data.batches import Batch, as_batches
+from kmjax.data.fields import holds_one_array, standing_for, untyped
 from kmjax.data.points import coordinates
 from kmjax.kernel import Kernel, as_kernel, on_plans
 from kmjax.plans.base import Embedding, Plan, embed_pair, is_smooth
@@ -29,15 +30,15 @@ def gradient_gram(k: Kernel, X: Any, Y: Any = None) -> Array:
 
 def movable(X: Batch, shift: Array) -> Batch:
     """The batch, as floats that have the derivatives of adding `shift` to every point."""
-    fields, structure = jax.tree.flatten(X, is_leaf=is_wide)
+    fields, structure = jax.tree.flatten(X, is_leaf=holds_one_array)
     moved, start = [], 0
     for field in fields:
-        shape = jax.tree.leaves(field)[0].shape[1:]
+        value, shape = untyped(field), jax.tree.leaves(field)[0].shape[1:]
         part = tangent_only(shift[start : (start := start + math.prod(shape))]).reshape(shape)
-        if is_wide(field) or jnp.issubdtype(field.dtype, jnp.integer):
-            moved.append(_shifted_in_float64(field, part))
+        if is_wide(value) or jnp.issubdtype(value.dtype, jnp.integer):
+            moved.append(standing_for(_shifted_in_float64(value, part), field))
         else:
-            moved.append(field + part)
+            moved.append(standing_for(value + part, field))
     return jax.tree.unflatten(structure, moved)
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from kmjax._runtime.holding import Encoded, Partial, Pinned, Static, is_key
-from kmjax._runtime.precision import Wide
+from kmjax.data.fields import holds_one_array
 from kmjax.params.domains import Mark
 
 _SHOWN = 16  # larger arrays appear as their shape
@@ -22,7 +22,7 @@ def show(x: Any) -> str:
     if isinstance(x, Encoded | Pinned):
         array = x.array if isinstance(x, Pinned) else x.decode()
         return "key" if is_key(array) else show(array)
-    if isinstance(x, Wide):
+    if holds_one_array(x):
         return show(x.value)
     if isinstance(x, Partial):
         return call("partial", x.function, *x.args, **x.keywords)

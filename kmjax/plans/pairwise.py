@@ -12,7 +12,8 @@ from kmjax._runtime.transforms import nan_unless
 from kmjax.data.batches import Batch
 from kmjax.data.calling import apply, scalar
 from kmjax.data.integers import has_integers, overflows, require_in_range
-from kmjax.data.points import Points, plain
+from kmjax.data.points import Points
+from kmjax.data.thresholds import points_for
 from kmjax.plans.base import Plan
 
 
@@ -22,7 +23,7 @@ class Pairwise(Plan):
     kernel: Any
 
     def embed(self, X: Batch) -> Points:
-        if has_integers(points := plain(X)):
+        if has_integers(points := points_for(lambda x: self._value(x, x), X)):
             # Each point meets itself and the first. Any other pair that overflows gives NaN.
             first = take(points, 0) if count(points) else points
             pairs = lambda x: (self._value(x, x), self._value(x, first))

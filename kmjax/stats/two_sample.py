@@ -10,7 +10,7 @@ from jax import Array
 from kmjax._runtime.checks import checked
 from kmjax._runtime.tiling import count
 from kmjax.data.batches import Batch, Padded, as_batch, match
-from kmjax.data.fields import Table, Unusable, is_field
+from kmjax.data.fields import Table, Unusable, is_field, standing_for, untyped
 from kmjax.data.points import plain
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans
 from kmjax.plans.base import Plan
@@ -72,8 +72,9 @@ def _pooled(X: Batch, Y: Batch) -> Batch:
             return Table.of_columns(_pooled(x.columns, y.columns), x.names, x.is_nested)
         if unusable := [field for field in (x, y) if isinstance(field, Unusable)]:
             return Unusable(jnp.zeros(count(x) + count(y)), unusable[0].reason)
-        x, y = plain((x, y))
-        return jnp.concatenate([x, y.reshape(len(y), *x.shape[1:])])
+        first, second = untyped(plain((x, y)))
+        joined = jnp.concatenate([first, second.reshape(len(second), *first.shape[1:])])
+        return standing_for(joined, x, y)
 
     is_whole = lambda x: is_field(x) or isinstance(x, Padded)
     (left, structure), right = jax.tree.flatten(X, is_whole), jax.tree.leaves(Y, is_whole)

@@ -1,6 +1,5 @@
 """A user's function on integers and booleans: nothing wraps, and no type changes its meaning."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -185,38 +184,3 @@ def test_a_loss_that_overflows_on_its_data_is_refused(float32):
     loss = lambda k, batch: -km.log_marginal_likelihood(k, *batch, noise=0.1)
     result = km.fit(loss, km.RBF(), steps=3, data=(years, np.sin(years / 5)), batch_size=10)
     assert result.params.lengthscale > 1
-
-
-def divisor(x):
-    return 1 if x.dtype == jnp.float32 else 255
-
-
-@pytest.mark.parametrize(
-    "prepare",
-    [
-        lambda x: x if x.dtype == jnp.float32 else x / 255,
-        lambda x: x / divisor(x),
-        jax.jit(lambda x: x * np.full(3, 1 / divisor(x))),
-        eqx.filter_jit(lambda x: x / divisor(x)),
-        lambda x: jax.lax.map(lambda v: v if v.dtype == jnp.float32 else jnp.log1p(v), x),
-    ],
-)
-def test_a_function_that_depends_on_the_float_type_keeps_its_meaning(float32, prepare):
-    k = km.Fisher(lambda w, x: w @ prepare(x), np.zeros(3), km.Known(np.eye(3)))
-    assert_allclose(km.gram(k, REAL), REAL @ REAL.T, rtol=1e-6)
-
-
-def test_so_does_a_loss(float32):
-    loss = lambda m, x: jnp.mean((x / divisor(x) - m) ** 2)
-    assert_allclose(km.fit(loss, 0.0, data=REAL).params, REAL.mean(), rtol=1e-3)
-
-
-def test_guards_and_libraries_that_follow_the_float_type_keep_float64(float32):
-    def log_density(m, x):
-        limits = jnp.finfo(x.dtype)
-        gap = jnp.clip(x - m + limits.eps, limits.tiny, limits.max)
-        return stats.norm.logcdf(-gap) * jnp.minimum(gap, 1 - limits.eps).astype(x.dtype)
-
-    k = km.Fisher(log_density, 1.7e9, km.Identity())
-    hazard = scipy.stats.norm.pdf(2) / scipy.stats.norm.sf(2)
-    assert_allclose(km.diag(k, [1.7e9 + 2]), [hazard**2], rtol=1e-6)

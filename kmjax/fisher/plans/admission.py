@@ -21,7 +21,8 @@ from kmjax.fisher.sources.support import Support
 
 def points_of(problem: Problem, X: Batch) -> Points:
     """A user's batch as the log-density will see it."""
-    return problem.source.snap(problem.model.points(problem.source.accept(X)))
+    model, source = problem.model, problem.source
+    return source.snap(model, model.points(source.accept(X)))
 
 
 def are_alike(X: Points, Y: Points) -> bool:

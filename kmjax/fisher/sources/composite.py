@@ -137,8 +137,7 @@ class _Completion(eqx.Module):
     stand_in: tuple[Array, Points] | None = None
 
     def __call__(self, node: Array) -> tuple[Points, Array]:
-        cast = lambda x, like: x.astype(like.dtype).reshape(like.shape)
-        y = jax.tree.map(cast, self.cell.outcome(self.values, node), self.like)
+        y = _cast(self.cell.outcome(self.values, node), self.like)
         # A time limit of infinity is no atom.
         is_counted = jnp.stack([jnp.isinf(x).any() for x in jax.tree.leaves(y)]).any()
         for cell in self.earlier:
@@ -164,11 +163,14 @@ class _Composite(Support):
     def excludes(self, X: Points) -> Array:
         return jnp.stack([cell.excludes(X) for cell in self.cells()]).all(axis=0) & ~holds_nan(X)
 
-    def snap(self, X: Points) -> Points:
+    def onto_atoms(self, X: Points) -> Points:
         for cell in self.cells():
             own = zip(cell.parts, cell.shape.flatten_up_to(X), strict=True)
-            X = jax.tree.unflatten(cell.shape, [part.snap(x) for part, x in own])
+            X = jax.tree.unflatten(cell.shape, [part.onto_atoms(x) for part, x in own])
         return X
+
+    def outcomes(self) -> list[Points]:
+        return [_cast(_first_outcome(c.cell), c.like) for c in self._completions()]
 
     def _completions(self) -> list[_Completion]:
         """For each cell, in their order of precedence, its completions stacked in `values`."""
@@ -178,7 +180,7 @@ class _Composite(Support):
 
     def place(self, f: Integrand, panels: int, hints: Array | None) -> Placement:
         layouts, figures, heaviest = [], [], []
-        for all_values in self._completions():
+        for all_values in self.for_integrand(f)._completions():
             inner, is_last = all_values.cell.inner, all_values.cell.values()[1]
 
             def one(i: Array, inner: Support = inner, all_values: _Completion = all_values) -> Any:
@@ -205,8 +207,8 @@ class _Composite(Support):
 
     def weigh(self, f: Integrand, layout: Any) -> Weighed:
         layouts, stand_in = layout
-        parts = []
-        for all_values, own_layout in zip(self._completions(), layouts, strict=True):
+        parts, completions = [], self.for_integrand(f)._completions()
+        for all_values, own_layout in zip(completions, layouts, strict=True):
 
             def one(i: Array, c: _Completion = all_values, own_layout: Any = own_layout) -> Weighed:
                 nodes, log_weights, has_mass = take(own_layout, i)
@@ -242,6 +244,10 @@ def _concatenate(trees: list[Any]) -> Any:
 def _first_outcome(cell: _Cell) -> Points:
     first = [part.points() if isinstance(part, Finite) else part.example() for part in cell.parts]
     return jax.tree.unflatten(cell.shape, fixed(take(first, 0)))
+
+
+def _cast(y: Points, like: Points) -> Points:
+    return jax.tree.map(lambda x, other: x.astype(other.dtype).reshape(other.shape), y, like)
 
 
 def _common(*leaves: Array) -> Array:

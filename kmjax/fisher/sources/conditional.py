@@ -15,6 +15,7 @@ from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import count, map_each, map_tiles, take
 from kmjax._runtime.transforms import concrete, fixed
 from kmjax.data.batches import Batch, match
+from kmjax.data.calling import apply
 from kmjax.data.points import Points, plain
 from kmjax.fisher.model import Model
 from kmjax.fisher.sources.base import FromData, Located, Measure, Source, read_data
@@ -42,13 +43,17 @@ class ByRow(Source):
         return show(self.function)
 
     def at(self, covariate: Points) -> Support:
-        found = release(self.function)(covariate)
-        if (support := as_support(found)) is None:
-            raise TypeError(
-                "The response of Conditional must give the support at one covariate, as in "
-                f"lambda x: km.Continuous(0, x[0]) + km.Finite([x[0]]), but gave {found!r:.60}."
-            )
-        return alone(support)
+        return apply(_support_at, covariate, given=(release(self.function),))
+
+
+def _support_at(function: Callable[[Points], Any], covariate: Points) -> Support:
+    found = function(covariate)
+    if (support := as_support(found)) is None:
+        raise TypeError(
+            "The response of Conditional must give the support at one covariate, as in "
+            f"lambda x: km.Continuous(0, x[0]) + km.Finite([x[0]]), but gave {found!r:.60}."
+        )
+    return alone(support)
 
 
 class Conditional(FromData):
@@ -114,17 +119,16 @@ class Conditional(FromData):
     def _response_at(self, covariate: Points) -> Source:
         return self.response if isinstance(self.response, Sampled) else self.response.at(covariate)
 
-    def _by_row(self, method: Callable[[Source, Points], Any], X: Points) -> Any:
-        """`method` of each point's own support, on its response."""
-        if not isinstance(response := self.response, ByRow):
-            return method(response, X[1])
-        return jax.vmap(lambda x, y: take(method(response.at(x), take(y, None)), 0))(*X)
-
     def excludes(self, X: Points) -> Array:
-        return self._by_row(lambda support, y: support.excludes(y), X)
+        if not isinstance(response := self.response, ByRow):
+            return response.excludes(X[1])
+        return jax.vmap(lambda x, y: response.at(x).excludes(take(y, None))[0])(*X)
 
-    def snap(self, X: Points) -> Points:
-        return X[0], self._by_row(lambda support, y: support.snap(y), X)
+    def snap(self, model: Model, X: Points) -> Points:
+        if isinstance(response := self.response, Sampled):
+            return X
+        snapped = lambda x, y: take(response.at(x).snap(model, take(y, None), (x,)), 0)
+        return X[0], jax.vmap(snapped)(*X)
 
     def support_of(self, point: Points) -> Source:
         return self._response_at(point[0])
@@ -137,7 +141,7 @@ class Conditional(FromData):
         else:
             y = take(plain(self.response.at(take(X, 0)).example()), 0)
         repeated = jax.tree.map(lambda a: jnp.broadcast_to(a, (count(X), *jnp.shape(a))), y)
-        return model.points((X, repeated))[0]
+        return model.points((self.batch, repeated))[0]
 
     def locate(self, model: Model) -> Located:
         if isinstance(self.response, Finite | Sampled):
@@ -192,9 +196,13 @@ class Conditional(FromData):
             return _drawn(response, model, X, same_keys, before)
         placed: Any = response if located is None else located.value
         if isinstance(placed, Finite):
-            values, figures = placed.points(), None
-            limit = rows_per_tile(model.size * count(values))
-            found = map_tiles(jax.vmap(lambda x: summed(Integrand(model, (x,)), values)), X, limit)
+
+            def summed_at(x: Points) -> Weighed:
+                f = Integrand(model, (x,))
+                return summed(f, placed.for_integrand(f).points())
+
+            limit, figures = rows_per_tile(model.size * placed.num_points()), None
+            found = map_tiles(jax.vmap(summed_at), X, limit)
             log_mass = fixed(found.log_mass[jnp.argmax(jnp.abs(found.log_mass))])
         else:
 

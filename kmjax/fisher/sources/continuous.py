@@ -17,8 +17,11 @@ from kmjax._integrate.refinement import Rule
 from kmjax._integrate.spikes import MOST_SPIKES, find_spikes
 from kmjax._runtime.holding import Static, release
 from kmjax._runtime.precision import callers_type, floats
+from kmjax._runtime.tiling import count
 from kmjax._runtime.transforms import any_mapped, fixed, tangent_only
 from kmjax.data.batches import Batch
+from kmjax.data.fields import untyped
+from kmjax.data.points import Points
 from kmjax.fisher.sources.support import PANELS, Integrand, Placement, Support, Weighed, from_rule
 from kmjax.params.domains import reference
 
@@ -188,10 +191,10 @@ class Continuous(Support):
                 f"The points have shape {shape} and the bounds {self.shape}. {_SHAPES}"
             ) from error
 
-    def excludes(self, X: Array) -> Array:
+    def excludes(self, X: Points) -> Array:
         # A point on a bound may have been rounded to the caller's type, and the bound not.
         lower, upper = (bound.reshape(1, -1).astype(callers_type()) for bound in self.bounds)
-        rows = X.reshape(len(X), lower.size).astype(callers_type())
+        rows = untyped(X).reshape(count(X), lower.size).astype(callers_type())
         return ((rows < lower) | (rows > upper)).any(1)
 
 

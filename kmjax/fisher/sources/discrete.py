@@ -18,10 +18,19 @@ from kmjax._runtime.precision import callers_type
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import fixed, tangent_only
 from kmjax.data.batches import Batch
+from kmjax.data.fields import untyped
 from kmjax.data.points import Points, holds_nan, plain, vectors
 from kmjax.fisher.model import Model
 from kmjax.fisher.sources.base import Located, Measure, reference_points
-from kmjax.fisher.sources.support import PANELS, Integrand, Placement, Support, Weighed, from_rule
+from kmjax.fisher.sources.support import (
+    PANELS,
+    Atoms,
+    Integrand,
+    Placement,
+    Support,
+    Weighed,
+    from_rule,
+)
 from kmjax.params.domains import reference
 
 # Listing the values, their log-densities and their weights takes this many floats for each.
@@ -39,7 +48,7 @@ def summed(f: Integrand, nodes: Points) -> Weighed:
     return Weighed(nodes, jax.nn.softmax(values), jax.nn.logsumexp(values))
 
 
-class Finite(Support):
+class Finite(Atoms):
     """The exact sum under the model over `values`, a batch of all the points that can occur."""
 
     values: Held = reference()
@@ -93,7 +102,10 @@ class Finite(Support):
     def excludes(self, X: Points) -> Array:
         return ~self._nearest(X)[1] & ~holds_nan(X)
 
-    def snap(self, X: Points) -> Points:
+    def outcomes(self) -> list[Points]:
+        return [take(self.points(), 0)]
+
+    def onto_atoms(self, X: Points) -> Points:
         values = jax.tree.leaves(self.example())
         if not any(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in values):
             return X
@@ -114,7 +126,7 @@ class Finite(Support):
 
     def points(self) -> Points:
         """The values as bare arrays. This runs no check, so it may be called in a loop."""
-        return collect(lambda: plain(self.example()))[0]
+        return untyped(collect(lambda: plain(self.example()))[0])
 
 
 class Counts(Support):
@@ -123,8 +135,9 @@ class Counts(Support):
     def example(self) -> Array:
         return jnp.zeros(1, int)
 
-    def excludes(self, X: Array) -> Array:
-        return ((X < 0) | (X % 1 > 0)).ravel()
+    def excludes(self, X: Points) -> Array:
+        counts = untyped(X)
+        return ((counts < 0) | (counts % 1 > 0)).ravel()
 
     def rule(
         self, log_f: Callable[[Array], Array], probe: Callable[[Array], Array], panels: int = PANELS

@@ -1,0 +1,186 @@
+"""Points on a threshold of a user's function stay on it, in whichever type they are widened."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.optimize
+import scipy.stats
+from jax.scipy.stats import norm
+from numpy.testing import assert_allclose, assert_array_equal
+
+import kmjax as km
+
+# Float32 rounds the first of these down, and the second up.
+LIMIT, OTHER = 0.7, 0.1
+LATENT = np.random.default_rng(0).normal(0.5, 1, 200)
+Y, CENSORED = np.minimum(LATENT, LIMIT), LATENT >= LIMIT
+ROUNDED = jnp.array([OTHER, LIMIT], jnp.float32)
+slow = lambda *case: pytest.param(*case, marks=pytest.mark.slow)
+
+
+def flags(test, X):
+    """Where `test` holds, as the scores of a model show it."""
+    return km.score(lambda w, x: w * test(x), 0.0, X)
+
+
+def tobit(m, y, limit=LIMIT):
+    return jnp.where(y >= limit, norm.logsf(limit, m), norm.logpdf(y, m))
+
+
+def tobit_scores(m):
+    hazard = scipy.stats.norm.pdf(LIMIT - m) / scipy.stats.norm.sf(LIMIT - m)
+    return np.where(CENSORED, hazard, Y - m)
+
+
+def tobit_information(m):
+    z = LIMIT - m
+    pdf, sf = scipy.stats.norm.pdf(z), scipy.stats.norm.sf(z)
+    return 1 - sf - z * pdf + pdf**2 / sf
+
+
+ESTIMATE = scipy.optimize.brentq(lambda m: tobit_scores(m).sum(), -1, 2)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda y: y >= LIMIT,
+        lambda y: y - LIMIT == 0,
+        lambda y: y >= ROUNDED[1],
+        slow(lambda y: ~(y < LIMIT)),
+        slow(lambda y: y / LIMIT >= 1),
+        slow(lambda y: jnp.exp(y) >= jnp.exp(LIMIT)),
+        slow(lambda y: (y - 0.3) / 1.1 >= (jnp.asarray(LIMIT) - 0.3) / 1.1),
+        slow(lambda y: jnp.sign(y - LIMIT) + 1),
+        slow(lambda y: jnp.maximum(y, 0) >= 2 * 0.35),
+        slow(lambda y: jnp.digitize(y, np.array([-9, LIMIT])) - 1),
+        slow(lambda y: jnp.isin(y, np.array([3, LIMIT]))),
+        slow(lambda y: jax.lax.cond(y > 0, lambda: y >= LIMIT, lambda: False)),
+        slow(lambda y: jax.lax.map(lambda v: v >= LIMIT, y[None])[0]),
+        slow(jax.jit(lambda y: y >= LIMIT)),
+    ],
+)
+def test_float32_points_on_a_limit(precision, test):
+    assert_array_equal(flags(test, Y.astype(np.float32)), CENSORED)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float32])
+def test_neighbours_of_a_limit_stay_apart_from_it(precision, dtype):
+    at = jnp.array([OTHER, -OTHER], dtype)
+    points = jnp.concatenate([jnp.nextafter(at, 0 * at), at, jnp.nextafter(at, 2 * at)])
+    assert_array_equal(flags(lambda y: jnp.sign(abs(y) - OTHER), points), [-1, -1, 0, 0, 1, 1])
+
+
+@pytest.mark.slow
+def test_limits_that_the_function_computes(precision):
+    least = np.linspace(0.6, 1.3, 40)
+    test = lambda point: point[1] == jnp.log(jnp.asarray(least)[point[0]])
+    for logs in np.log(least).astype(np.float32), jnp.log(jnp.asarray(least, jnp.float32)):
+        assert_array_equal(flags(test, (np.arange(40), logs)), 1)
+
+
+@pytest.mark.slow
+def test_a_limit_for_each_row_in_another_type(float32):
+    limits = np.random.default_rng(1).uniform(size=len(LATENT))
+    y = np.minimum(LATENT, limits)
+    narrow = lambda x: x.astype(np.float32)
+    for pair in (narrow(y), limits), (y, narrow(limits)):
+        assert_array_equal(flags(lambda x: x[0] == x[1], pair), limits < LATENT)
+        frame = pd.DataFrame(dict(zip(("y", "limit"), pair, strict=True)))
+        assert_array_equal(flags(lambda x: x[0] == x[1], frame), limits < LATENT)
+
+
+def test_exact_points_on_a_limit_that_the_program_has_rounded(float32):
+    assert_array_equal(flags(lambda y: y == ROUNDED[1], Y), CENSORED)
+
+
+def test_exact_points_keep_their_digits(float32):
+    times, dates = 1.7e9 + np.array([-1.0, 0, 1]), 2451545.5 + np.array([-0.1, 0, 0.1])
+    assert_array_equal(flags(lambda t: jnp.sign(t - 1.7e9), times), [-1, 0, 1])
+    assert_array_equal(flags(lambda t: (t > 2451545.5) + 2 * (t > 2451545.55), dates), [0, 0, 3])
+
+
+def test_counts_and_zeros_stay_as_they_are(precision):
+    test = lambda y: (y < 3 + 1e-12) & (y + 1e-60 > 0) & (jnp.floor(y) == y)
+    assert_array_equal(flags(test, np.float32([0, 3])), 1)
+
+
+@pytest.mark.slow
+def test_estimates_from_censored_float32_data(precision):
+    y = jnp.asarray(Y, jnp.float32)
+    loss = lambda m, y: -tobit(m, y).mean()
+    fixed = lambda theta, y: tobit(theta["m"], y, theta["limit"])
+    start = {"m": 0.0, "limit": km.Fixed(LIMIT)}
+    found = [
+        km.mle(tobit, 0.0, y).params,
+        km.mle(functools.partial(tobit, limit=LIMIT), 0.0, pd.Series(y)).params,
+        km.mle(fixed, start, y).params["m"],
+        km.fit(loss, 0.0, data=y).params,
+        km.fit(lambda theta, y: -fixed(theta, y).mean(), start, data=y).params["m"],
+    ]
+    assert_allclose(found, ESTIMATE, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("atom", [[LIMIT], ROUNDED[1:]])
+def test_fisher_kernels_of_censored_float32_data(precision, atom):
+    y, scores = Y.astype(np.float32), tobit_scores(0.2)
+    support, ones = km.Continuous(upper=LIMIT) + km.Finite(atom), np.ones(len(Y))
+    regression = lambda m, point: tobit(m * point[0], point[1])
+    for k, X, information in [
+        (km.Fisher(tobit, 0.2, support), y, tobit_information(0.2)),
+        (km.Fisher(tobit, 0.2, support), Y, tobit_information(0.2)),
+        (
+            km.Fisher(regression, 0.2, km.Conditional([1.0], support)),
+            (ones, y),
+            tobit_information(0.2),
+        ),
+        (km.Fisher(tobit, 0.2, km.Empirical(y)), y, np.mean(scores**2)),
+    ]:
+        assert_allclose(km.diag(k, X), scores**2 / information, rtol=1e-4, atol=1e-7)
+    assert_allclose(jax.jit(km.diag)(k, Y), scores**2 / information, rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("values", [[OTHER, LIMIT], ROUNDED])
+def test_listed_values_are_put_on_thresholds_too(float32, values):
+    for limit in LIMIT, ROUNDED[1]:
+        coin = lambda p, y, limit=limit: jnp.log(jnp.where(y == limit, p, 1 - p))
+        paired = lambda p, point, coin=coin: coin(p, point[1])
+        k = km.Fisher(coin, 0.2, km.Finite(values))
+        conditional = km.Fisher(paired, 0.2, km.Conditional([0.0], km.Finite(values)))
+        for y in [OTHER, LIMIT], ROUNDED:
+            assert_allclose(km.diag(k, y), [0.25, 4], rtol=1e-6)
+            assert_allclose(km.diag(conditional, ([0.0, 0.0], y)), [0.25, 4], rtol=1e-6)
+
+
+class BothAbove(km.Kernel):
+    limit: float = eqx.field(default=LIMIT)
+
+    def evaluate(self, s, t):
+        return 1.0 * (s >= self.limit) * (t >= self.limit)
+
+
+@pytest.mark.slow
+def test_every_kind_of_function_in_float64_work(precision):
+    y, above = Y.astype(np.float32), lambda y: 1.0 * (y >= LIMIT)
+    K = np.outer(CENSORED, CENSORED) + np.eye(len(y))
+    expected = scipy.stats.multivariate_normal.logpdf(LATENT, cov=K)
+    for k in km.FeatureMap(above), km.weight(km.Constant(1.0), above), BothAbove():
+        assert_allclose(km.log_marginal_likelihood(k, y, LATENT, 1.0), expected, rtol=1e-6)
+    k = km.FeatureMap(above)
+    assert_allclose(km.mmd(k, y[:90], Y[90:]), km.mmd(k, Y[:90], Y[90:]), rtol=1e-6)
+    loss = lambda noise, data: -km.log_marginal_likelihood(k, *data, noise)
+    exact, rounded = (km.fit(loss, km.Positive(1.0), data=(x, LATENT)).loss for x in (Y, y))
+    assert_allclose(rounded, exact, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_derivatives_in_points_on_a_threshold(precision):
+    total = lambda y: km.score(lambda w, y: w * jnp.where(y >= LIMIT, 3 * y, y), 0.0, y).sum()
+    assert_array_equal(jax.grad(total)(Y.astype(np.float32)), 1 + 2 * CENSORED)
