@@ -4,13 +4,12 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kmjax._runtime.transforms import is_traced
+from kmjax._runtime.precision import Wide
 from kmjax.data.batches import Batch, Padded
-from kmjax.data.fields import Table, Unusable, holds_one_array, origins_of
+from kmjax.data.fields import Retyped, Table, Unusable, untyped
 from kmjax.io.archive import Archive
 
 
@@ -28,20 +27,14 @@ def _as_label(value: Any) -> Any:
     return tuple(map(_as_label, value)) if isinstance(value, list) else value
 
 
-def _put_array(archive: Archive, name: str, field: Any) -> None:
-    """Store a field in the float type that it came in. The format notes one of 16 bits by name."""
-    (array,), (origin, *others) = jax.tree.leaves(field), origins_of(field)
-    if others or not jnp.issubdtype(origin, jnp.floating) or is_traced(array):
-        return archive.put(name, array)
-    archive.put(name, np.asarray(array).astype(origin))
-    if origin.itemsize < 4:
-        archive.note(name, kind=origin.name)
-
-
 def put_points(archive: Archive, name: str, X: Batch) -> None:
     """Store a batch. The parts of one that has several are numbered."""
-    if holds_one_array(X) or hasattr(X, "dtype"):
-        return _put_array(archive, name, X)
+    if isinstance(X, Retyped):
+        archive.note(name, origins=[dtype.name for dtype in X.origins])
+        X = X.value
+    X = X.value if isinstance(X, Wide) else X
+    if hasattr(X, "dtype"):
+        return archive.put(name, X)
     if isinstance(X, Unusable):
         return archive.note(name, kind="unusable", reason=X.reason, length=len(X.rows))
     if X is None:
@@ -67,14 +60,13 @@ def put_points(archive: Archive, name: str, X: Batch) -> None:
 
 def get_points(archive: Archive, name: str, convert: Callable[[np.ndarray], Any]) -> Batch:
     """The batch that `put_points` stored, with each array converted."""
-    if not (facts := archive.facts(name)):
-        return convert(archive.get(name))
+    if "kind" not in (facts := archive.facts(name)):
+        field, origins = convert(archive.get(name)), tuple(map(jnp.dtype, facts.get("origins", ())))
+        return Retyped(untyped(field), origins) if origins else field
     labels = _as_label(facts.get("labels", []))
     parts = tuple(get_points(archive, f"{name}/{i}", convert) for i in range(len(labels)))
     builders: dict[str, Callable[[], Batch]] = {
         "none": lambda: None,
-        "float16": lambda: convert(archive.get(name).astype(jnp.float16)),
-        "bfloat16": lambda: convert(archive.get(name).astype(jnp.bfloat16)),
         "unusable": lambda: Unusable(np.zeros(facts["length"], np.float32), facts["reason"]),
         "frame": lambda: Table.of_columns(parts, labels),
         "frames": lambda: Table.of_columns(parts, labels, nested=True),

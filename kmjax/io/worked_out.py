@@ -23,6 +23,7 @@ from kmjax._runtime.precision import (
 )
 from kmjax._runtime.tiling import take
 from kmjax.data.batches import Batch, as_batch
+from kmjax.data.points import plain
 from kmjax.fisher.checks import Findings
 from kmjax.fisher.metrics.base import Metric
 from kmjax.fisher.metrics.dense import Full
@@ -75,8 +76,8 @@ def _get(archive: Archive, name: str, forms: dict[str, Form]) -> tuple[Form, Qua
     if (kind := archive.facts(name)["kind"]) not in forms:
         too_new(f"The file's {name} is of the unknown kind {kind!r}")
     quantities = {key: to_device(value) for key, value in archive.under(name).items()}
-    if "points" in quantities or archive.facts(f"{name}/points"):
-        quantities["points"] = get_points(archive, f"{name}/points", as_batch)
+    if archive.facts(f"{name}/points"):
+        quantities["points"] = get_points(archive, f"{name}/points", to_device)
     return forms[kind], quantities
 
 
@@ -90,7 +91,7 @@ def _of_woodbury(metric: Woodbury) -> Quantities:
 def _woodbury(q: Quantities, model: Model, lower: Array | None) -> Metric:
     """A float64 factor is right only for the very scores that it came from, so it is made again."""
     scorer = Scorer(model, plain_blocks(model), q.get("centre"))
-    return of_points(scorer, model.points(q["points"]), q["root_weights"], q["damping"], lower)
+    return of_points(scorer, plain(q["points"]), q["root_weights"], q["damping"], lower)
 
 
 def _load_woodbury(q: Quantities, model: Model) -> Metric:
