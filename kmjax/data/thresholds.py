@@ -6,7 +6,7 @@ threshold in its own type is moved onto it, by less than its own rounding. Exact
 moved onto a threshold that the program has rounded.
 
 A threshold of one part of a point is any value that does not depend on that part, and that meets it
-on the way to a comparison.
+on the way to a comparison. So is any value with which its entries are compared directly.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -37,6 +37,7 @@ from kmjax.data.points import Points, plain
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to", "sign"}
 # These steps give no numbers but those of their operand.
 _COPIES = {"convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "stop_gradient"}
+_VIEWS = _COPIES | {"slice", "dynamic_slice", "gather", "transpose"}
 # Special functions compare their arguments to choose between formulas that agree where they meet.
 _SPECIAL = tuple(os.path.join(JAX_FOLDER, "_src", x) for x in ("scipy/special", "third_party"))
 # A threshold is computed in up to this many steps. One with more entries than the second number is
@@ -71,6 +72,15 @@ class _Value:
     @property
     def is_computed(self) -> bool:
         return isinstance(self.source, JaxprEqn)
+
+    def is_made_by(self, names: set[str]) -> bool:
+        return self.is_computed and self.source.primitive.name in names
+
+    def is_view_of(self, part: int) -> bool:
+        """Whether it holds nothing but entries of one input."""
+        if self.is_made_by(_VIEWS):
+            return self.operands[0].is_view_of(part)
+        return self.parts == {part} and isinstance(self.source, int)
 
 
 def _evaluator(inputs: Sequence[Array], cast: Callable[..., Array]) -> Callable[[_Value], Array]:
@@ -138,19 +148,21 @@ def _read(
     return list(map(read, jaxpr.outvars))
 
 
-def _thresholds(outcomes: list[_Value], part: int) -> Iterator[_Value]:
+def _thresholds(outcomes: list[_Value], part: int) -> list[_Value]:
     """The values that meet one input on the way to a comparison."""
     pending = [x for x in outcomes if part in x.parts]
+    direct = [x for x in pending if any(operand.is_view_of(part) for operand in x.operands)]
+    found = [y for x in direct for y in x.operands if part in y.parts and not y.is_view_of(part)]
     seen = set(pending)
     while pending:
         value = pending.pop()
         pending += (new := [x for x in dict.fromkeys(value.operands) if x not in seen])
         seen.update(new)
-        if part in value.parts or value.steps > _MOST_STEPS:
-            continue
-        is_copy = value.is_computed and value.source.primitive.name in _COPIES
-        if not is_copy and jnp.issubdtype(value.aval.dtype, jnp.floating):
-            yield value
+        if part not in value.parts and not value.is_made_by(_COPIES):
+            found.append(value)
+    return [
+        x for x in found if x.steps <= _MOST_STEPS and jnp.issubdtype(x.aval.dtype, jnp.floating)
+    ]
 
 
 def _rounded(x: Array, dtype: Any) -> Array:
@@ -178,6 +190,15 @@ def _in_float32(x: Array) -> Array:
     return jax.lax.optimization_barrier(x.astype(jnp.float32)) if is_real else x
 
 
+def _alignments(shape: tuple[int, ...], among: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """The shapes in which many thresholds line up with the first or the last axes of a part."""
+    ones = (1,) * (len(among) - len(shape))
+    if math.prod(shape) <= _MOST_ENTRIES or len(shape) > len(among):
+        return []
+    fits = lambda own: all(length in (1, other) for length, other in zip(own, among, strict=True))
+    return list(filter(fits, dict.fromkeys([shape + ones, ones + shape])))
+
+
 def _moved(x: Array, origin: np.dtype | None, thresholds: list[tuple[Array, Array]]) -> Array:
     """`x`, each entry on the nearest threshold that it ties with. Only magnitudes are compared.
 
@@ -195,8 +216,10 @@ def _moved(x: Array, origin: np.dtype | None, thresholds: list[tuple[Array, Arra
         ties &= (size % 1 != 0) | (exact % 1 == 0)
         return jnp.where(ties & (jnp.abs(exact - size) < jnp.abs(best - size)), exact, best)
 
-    is_aligned = lambda pair: pair[0].ndim and x.shape[-pair[0].ndim :] == pair[0].shape
-    best = functools.reduce(nearer, filter(is_aligned, thresholds), jnp.full_like(size, jnp.inf))
+    best = jnp.full_like(size, jnp.inf)
+    for pair in thresholds:
+        for shape in _alignments(pair[0].shape, x.shape):
+            best = nearer(best, (pair[0].reshape(shape), pair[1].reshape(shape)))
     if few := [pair for pair in thresholds if pair[0].size <= _MOST_ENTRIES]:
         listed = tuple(ravel_pytree(side)[0] for side in zip(*few, strict=True))
         best = jax.lax.scan(lambda *args: (nearer(*args), None), best, listed, unroll=8)[0]
@@ -234,7 +257,7 @@ def on_thresholds(fn: Callable[..., Any], X: Batch, *varying: Any) -> Batch:
     _read(program, arguments, outcomes, None)
     exact, narrow = (_evaluator(fixed(list(leaves)), cast) for cast in (lambda x: x, _in_float32))
     for part, origin in origins.items():
-        thresholds = list(_thresholds(outcomes, part))
+        thresholds = _thresholds(outcomes, part)
         if origin is None:
             # If another part was rounded, it is that one which moves.
             thresholds = [x for x in thresholds if not x.parts]

@@ -95,6 +95,15 @@ def test_a_limit_for_each_row_in_another_type(float32):
         assert_array_equal(flags(lambda x: x[0] == x[1], frame), limits < LATENT)
 
 
+@pytest.mark.slow
+def test_a_limit_from_another_column(precision):
+    start = jnp.asarray(np.random.default_rng(2).uniform(size=300), jnp.float32)
+    X = jnp.column_stack([start, start + OTHER])
+    assert_array_equal(flags(lambda x: x[1] == x[0] + OTHER, X), 1)
+    loss = lambda share, X: (share - jnp.mean(X[:, 1] == X[:, 0] + OTHER)) ** 2
+    assert_allclose(km.fit(loss, 0.0, data=X).params, 1, rtol=1e-6)
+
+
 def test_exact_points_on_a_limit_that_the_program_has_rounded(float32):
     assert_array_equal(flags(lambda y: y == ROUNDED[1], Y), CENSORED)
 
