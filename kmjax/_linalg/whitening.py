@@ -26,6 +26,18 @@ def column_norms(M: Array) -> Array:
     return largest * jnp.linalg.norm(M * reciprocal(largest), axis=0)
 
 
+def stacked_root(R: Array, S: Array) -> Array:
+    """The upper triangular root of `R'R + S'S`, for an upper triangular R.
+
+    In QR, what is left of each further copy of a column shrinks by one rounding. After some 20
+    copies it underflows, and as XLA flushes that to 0, LAPACK may give NaN. So each pivot gets a
+    floor, which is far below the round-off of its column.
+    """
+    floor = jnp.finfo(S.dtype).eps ** 2 * jnp.abs(S).max(axis=0)
+    R = jnp.where(jnp.eye(len(R), dtype=bool) & (jnp.abs(R) < floor), floor, R)
+    return jnp.linalg.qr(jnp.concatenate([R, S]), mode="r")
+
+
 class Spectrum(NamedTuple):
     """`I = D V diag(values^2) V' D`, with D = `scales` and V = `vectors`, largest value first.
 

@@ -186,7 +186,8 @@ class Features(System):
             rows = jax.lax.stop_gradient(jnp.hstack(scaled(self.data, indices, real)))
             return jnp.linalg.qr(jnp.vstack([rows, R]), mode="r")
 
-        R = fold_tiles(stack, jnp.diag(jnp.arange(m + c) < m).astype(y.dtype), n, self.limit)
+        # The first m rows are the prior. The rest keep the pivots of equal targets from underflow.
+        R = fold_tiles(stack, jnp.eye(m + c, dtype=y.dtype), n, self.limit)
         R = jax.lax.stop_gradient(R)
         basis = solve_triangular(R[:m, :m], jnp.eye(m))
         guess = solve_triangular(R[:m, :m], R[:m, m:])

@@ -98,6 +98,13 @@ def test_only_a_truly_redundant_direction_is_dropped_at_any_size(n):
         mean_diagonal(np.c_[X[:, :-3], times, times**2, times**3])
 
 
+def test_many_copies_of_a_parameter_hide_no_other_direction():
+    log_density = lambda theta, x: theta.sum(axis=1) @ x
+    for X in np.random.default_rng(0).normal(size=(8, 1000, 2)):
+        found = km.diag(km.Fisher(log_density, np.zeros((2, 100)), km.Empirical(X)), X)
+        assert_allclose(found, np.sum(X @ np.linalg.inv(X.T @ X / len(X)) * X, axis=1), rtol=1e-5)
+
+
 @slow
 def test_a_far_tail_from_numpyro():
     from numpyro.distributions import TruncatedNormal

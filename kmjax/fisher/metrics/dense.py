@@ -10,11 +10,12 @@ import itertools
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax._linalg.whitening import Spectrum, column_norms, reciprocal
+from kmjax._linalg.whitening import Spectrum, column_norms, reciprocal, stacked_root
 from kmjax._runtime.checks import Check
 from kmjax._runtime.island import on_island
 from kmjax._runtime.policy import policy
@@ -39,6 +40,7 @@ UNRESOLVED = (
     "nearly redundant that they differ by {:.2g} of their size, or less. Centre and scale the "
     "covariates, reparameterise, or add damping."
 )
+_FAILED = "The scores are too large or too small to be factored. Change the units of theta."
 
 
 class Full(Metric):
@@ -138,8 +140,8 @@ class ByQR(_FullBuilder):
         S, size = tile.weighted, len(state)
         if len(S) > (block := max(policy().qr_rows, 8 * size)):
             S = jnp.pad(S, [(0, -len(S) % block), (0, 0)]).reshape(-1, block, size)
-            S = jnp.linalg.qr(S, mode="r").reshape(-1, size)
-        return jnp.linalg.qr(jnp.concatenate([state, S]), mode="r")
+            S = jax.vmap(stacked_root, (None, 0))(jnp.zeros_like(state), S).reshape(-1, size)
+        return stacked_root(state, S)
 
     def trace(self, state: Array) -> Array:
         return jnp.sum(state**2)
@@ -148,11 +150,13 @@ class ByQR(_FullBuilder):
         self, state: Array, rows: Rows, damping: Array, means: Array
     ) -> tuple[Metric, Summary]:
         if self.damped:
-            ridge = jnp.sqrt(damping) * jnp.eye(len(state))
-            state = jnp.linalg.qr(jnp.concatenate([state, ridge]), mode="r")
+            state = stacked_root(state, jnp.sqrt(damping) * jnp.eye(len(state)))
         probe, scales = rows.probe(drift=True), column_norms(state)
         scales = jnp.where(column_norms(probe.noise) < REDUNDANT * scales, scales, 0)
-        return _finish(Spectrum.of_root(state, scales), probe, damping, means, jnp.array(False))
+        spectrum = Spectrum.of_root(state, scales)
+        metric, summary = _finish(spectrum, probe, damping, means, jnp.array(False))
+        is_factored = jnp.isfinite(state).all() & jnp.isfinite(spectrum.values).all()
+        return metric, summary._replace(checks=(Check(is_factored, _FAILED), *summary.checks))
 
 
 class _Sums(NamedTuple):
