@@ -21,9 +21,10 @@ from kmjax._runtime.precision import (
     to_device,
     with_all_digits,
 )
-from kmjax._runtime.tiling import take
+from kmjax._runtime.tiling import count, take
 from kmjax.data.batches import Batch, as_batch
-from kmjax.data.points import plain
+from kmjax.data.points import Points
+from kmjax.data.thresholds import points_for
 from kmjax.fisher.checks import Findings
 from kmjax.fisher.metrics.base import Metric
 from kmjax.fisher.metrics.dense import Full
@@ -76,9 +77,14 @@ def _get(archive: Archive, name: str, forms: dict[str, Form]) -> tuple[Form, Qua
     if (kind := archive.facts(name)["kind"]) not in forms:
         too_new(f"The file's {name} is of the unknown kind {kind!r}")
     quantities = {key: to_device(value) for key, value in archive.under(name).items()}
-    if archive.facts(f"{name}/points"):
-        quantities["points"] = get_points(archive, f"{name}/points", to_device)
+    if "points" in quantities or archive.facts(f"{name}/points"):
+        quantities["points"] = get_points(archive, f"{name}/points", as_batch)
     return forms[kind], quantities
+
+
+def _as_saved(model: Model, X: Batch) -> Points:
+    """Stored points as the log-density saw them, though it may now run in a wider type."""
+    return points_for(model.log_prob, X)
 
 
 def _of_woodbury(metric: Woodbury) -> Quantities:
@@ -91,7 +97,7 @@ def _of_woodbury(metric: Woodbury) -> Quantities:
 def _woodbury(q: Quantities, model: Model, lower: Array | None) -> Metric:
     """A float64 factor is right only for the very scores that it came from, so it is made again."""
     scorer = Scorer(model, plain_blocks(model), q.get("centre"))
-    return of_points(scorer, plain(q["points"]), q["root_weights"], q["damping"], lower)
+    return of_points(scorer, _as_saved(model, q["points"]), q["root_weights"], q["damping"], lower)
 
 
 def _load_woodbury(q: Quantities, model: Model) -> Metric:
@@ -132,8 +138,19 @@ def _of_iterated(metric: Iterated) -> Quantities:
     return quantities | {"damping": metric.damping, "centre": metric.centre}
 
 
+@operation
+def _reference(q: Quantities, model: Model) -> Reference:
+    (points, covariates), weights = q["points"], q["weights"]
+    if covariates is None:
+        return Reference(_as_saved(model, points), weights)
+    runs = jax.tree.map(lambda y: y.reshape(count(covariates), -1, *y.shape[1:]), points)
+    X, runs = jax.vmap(lambda y: _as_saved(model, (covariates, y)), in_axes=1, out_axes=1)(runs)
+    outcomes = jax.tree.map(lambda y: y.reshape(len(weights), *y.shape[2:]), runs)
+    return Reference(outcomes, weights, jax.tree.map(lambda x: x[:, 0], X))
+
+
 def _iterated(q: Quantities, model: Model) -> Metric:
-    reference = Reference(q["points"][0], q["weights"], q["points"][1]) if "points" in q else None
+    reference = _reference(q, model) if "points" in q else None
     return Iterated(_kronecker(q, model), reference, q["damping"], q.get("centre"))
 
 

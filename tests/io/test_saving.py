@@ -170,3 +170,30 @@ def test_a_censored_kernel_opens_frozen(path):
     km.save(path, km.freeze(build(0.3)))
     points = np.array([0.5, 2.0]), np.array([1, 0])
     assert_allclose(km.gram(km.load(path, build(0.0)), points), km.gram(build(0.3), points), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_memory", [True, False])
+@pytest.mark.parametrize("conditional", [True, False])
+def test_reference_points_keep_their_meaning_when_opened_in_float64(
+    path, monkeypatch, in_memory, conditional
+):
+    monkeypatch.setattr("kmjax.fisher.routes.fits_in_memory", lambda *_: in_memory)
+    lift = np.random.default_rng(1).normal(size=(1100, 2)) / 30
+    covariates, y = np.float32(np.minimum(X, 0.7)), np.float32([0.7, 0] * 6)
+
+    def log_density(w, point):
+        x, y = point
+        eta = w @ lift @ (x >= 0.7) * (1 if x.dtype == jnp.float32 else 2)
+        return jax.nn.log_sigmoid(jnp.where(y == 0.7, eta, -eta))
+
+    def build():
+        given_x = km.Conditional(covariates, km.Finite([0, 0.7]))
+        source = given_x if conditional else km.Empirical((covariates, y))
+        return km.Fisher(log_density, np.zeros(1100), source, damping=0.01)
+
+    with jax.enable_x64(False):
+        km.save(path, km.freeze(build()))
+    S = ((y > 0) - 0.5)[:, None] * (X >= 0.7) @ lift.T
+    expected = S @ np.linalg.solve(S.T @ S / 12 + 0.01 * np.eye(1100), S.T)
+    assert_allclose(km.gram(km.load(path, build()), (covariates, y)), expected, atol=1e-4)
