@@ -127,6 +127,18 @@ def plain_floats(X: Batch) -> Points:
     return jax.tree.map(real, plain(X), is_leaf=is_field)
 
 
+def coarsest_type(*batches: Batch) -> np.dtype:
+    """The float type in which to compare some batches: the caller's, or one's own if narrower."""
+
+    def own(X: Batch) -> np.dtype:
+        types = (x for field in jax.tree.leaves(X, is_leaf=is_field) for x in origins_of(field))
+        real = (dtype for dtype in types if jnp.issubdtype(dtype, jnp.floating))
+        return max(real, key=width, default=callers_type())
+
+    width = lambda dtype: dtype.itemsize
+    return min([callers_type(), *map(own, batches)], key=width)
+
+
 def holds_nan(X: Points) -> Array:
     """For each point, whether it holds NaN."""
     flags = [jnp.isnan(x).any(axis=range(1, x.ndim)) for x in jax.tree.leaves(X)]

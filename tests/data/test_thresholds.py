@@ -168,6 +168,17 @@ def test_listed_values_are_put_on_thresholds_too(float32, values):
             assert_allclose(km.diag(conditional, ([0.0, 0.0], y)), [0.25, 4], rtol=1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_rounded_point_is_in_the_support(precision, dtype):
+    exact, rounded = np.array([OTHER, LIMIT]), np.array([OTHER, LIMIT], dtype)
+    coin = lambda p, y: jnp.log(jnp.where(y > 0.5, p, 1 - p))
+    for values, y in (exact, rounded), (rounded, exact):
+        assert_allclose(km.diag(km.Fisher(coin, 0.2, km.Finite(values)), y), [0.25, 4], rtol=1e-6)
+    k = km.Fisher(lambda a, y: a * y, 0.0, km.Continuous(OTHER, LIMIT), normalized=False)
+    assert_allclose(km.diag(k, rounded), 3, rtol=2e-3)
+
+
 class BothAbove(km.Kernel):
     limit: float = eqx.field(default=LIMIT)
 

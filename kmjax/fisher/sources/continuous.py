@@ -16,12 +16,12 @@ from kmjax._integrate.quadrature import interval_rule
 from kmjax._integrate.refinement import Rule
 from kmjax._integrate.spikes import MOST_SPIKES, find_spikes
 from kmjax._runtime.holding import Static, release
-from kmjax._runtime.precision import callers_type, floats
+from kmjax._runtime.precision import floats
 from kmjax._runtime.tiling import count
 from kmjax._runtime.transforms import any_mapped, fixed, tangent_only
 from kmjax.data.batches import Batch
 from kmjax.data.fields import untyped
-from kmjax.data.points import Points
+from kmjax.data.points import Points, coarsest_type
 from kmjax.fisher.sources.support import PANELS, Integrand, Placement, Support, Weighed, from_rule
 from kmjax.params.domains import reference
 
@@ -192,9 +192,10 @@ class Continuous(Support):
             ) from error
 
     def excludes(self, X: Points) -> Array:
-        # A point on a bound may have been rounded to the caller's type, and the bound not.
-        lower, upper = (bound.reshape(1, -1).astype(callers_type()) for bound in self.bounds)
-        rows = untyped(X).reshape(count(X), lower.size).astype(callers_type())
+        # A point on a bound may have been rounded, and the bound not.
+        dtype = coarsest_type(X)
+        lower, upper = (bound.reshape(1, -1).astype(dtype) for bound in self.bounds)
+        rows = untyped(X).reshape(count(X), lower.size).astype(dtype)
         return ((rows < lower) | (rows > upper)).any(1)
 
 

@@ -14,12 +14,11 @@ from kmjax._runtime.checks import collect
 from kmjax._runtime.holding import Held, release
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.precision import callers_type
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import fixed, tangent_only
 from kmjax.data.batches import Batch
 from kmjax.data.fields import untyped
-from kmjax.data.points import Points, holds_nan, plain, vectors
+from kmjax.data.points import Points, coarsest_type, holds_nan, plain, vectors
 from kmjax.fisher.model import Model
 from kmjax.fisher.sources.base import Located, Measure, reference_points
 from kmjax.fisher.sources.support import (
@@ -83,8 +82,8 @@ class Finite(Atoms):
         return Measure(len(weights), tile, "exact", log_mass=fixed(log_mass), support=self)
 
     def _nearest(self, X: Points) -> tuple[Array, Array]:
-        """For each point, the first value that it equals in the caller's type, and whether any."""
-        info = jnp.finfo(callers_type())
+        """For each point, the first value that it equals when both are rounded, and whether any."""
+        info = jnp.finfo(coarsest_type(X, self.example()))
 
         def rounded(batch: Batch) -> Array:
             x = fixed(vectors(batch))

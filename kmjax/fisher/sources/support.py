@@ -119,7 +119,7 @@ class Support(Source):
         return with_atoms(on_thresholds(log_probs, in_working_precision(decode(atoms))))
 
     def onto_atoms(self, X: Points) -> Points:
-        """The points, with each that equals an atom in the caller's type moved onto it."""
+        """The points, with each that equals an atom up to rounding moved onto it."""
         return X
 
     def snap(self, model: Model, X: Points, covariate: tuple[Points, ...] = ()) -> Points:
