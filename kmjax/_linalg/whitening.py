@@ -118,12 +118,14 @@ def _over_root(values: Array, square: Array) -> Callable[[Array], Array]:
     return lambda M: jax.lax.custom_linear_solve(lambda X: root @ X, M, by_values, symmetric=True)
 
 
-def whiten_matrix(information: Array, least: Array | float) -> tuple[Array, Spectrum]:
-    """W for a symmetric semi-definite matrix, less the directions with values up to `least`.
+def whiten_matrix(
+    information: Array, least: Callable[[Array], Array | float]
+) -> tuple[Array, Spectrum]:
+    """W for a semi-definite matrix, less the directions with values up to `least(largest)`.
 
     The spectrum that comes with it still holds them all.
     """
     information = (information + information.T) / 2
     spectrum = Spectrum.of_matrix(jax.lax.stop_gradient(information))
-    kept = spectrum.keeping(spectrum.values > least)
+    kept = spectrum.keeping(spectrum.values > least(spectrum.values[0]))
     return kept.moving_whitener(kept.basis.T @ information, jnp.diag(information)), spectrum

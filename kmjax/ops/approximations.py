@@ -121,7 +121,7 @@ def _whitener(plan: Plan, landmarks: Batch) -> Wide[Array]:
     # The features have the caller's type, whose round-off would swamp a weaker direction.
     least = math.sqrt(max(count(landmarks), 10) * jnp.finfo(callers_type()).eps)
     Z = plan.embed(landmarks)
-    return Wide(whiten_matrix(plan.block(Z, Z), least)[0])
+    return Wide(whiten_matrix(plan.block(Z, Z), lambda _: least)[0])
 
 
 class _OnLandmarks(Features):

@@ -101,8 +101,11 @@ def test_only_a_truly_redundant_direction_is_dropped_at_any_size(n):
 def test_many_copies_of_a_parameter_hide_no_other_direction():
     log_density = lambda theta, x: theta.sum(axis=1) @ x
     for X in np.random.default_rng(0).normal(size=(8, 1000, 2)):
-        found = km.diag(km.Fisher(log_density, np.zeros((2, 100)), km.Empirical(X)), X)
-        assert_allclose(found, np.sum(X @ np.linalg.inv(X.T @ X / len(X)) * X, axis=1), rtol=1e-5)
+        information = X.T @ X / len(X)
+        expected = np.sum(X @ np.linalg.inv(information) * X, axis=1)
+        for source in km.Empirical(X), km.Known(np.kron(information, np.ones((100, 100)))):
+            found = km.diag(km.Fisher(log_density, np.zeros((2, 100)), source), X)
+            assert_allclose(found, expected, rtol=1e-5)
 
 
 @slow

@@ -76,9 +76,14 @@ def _full(
     # Of unknown origin, a matrix whose entries all fit float32 has most likely been rounded to it.
     was_single = jnp.all(value == jax.lax.reduce_precision(value, 8, 23)) & (not has_all_digits)
     rounding = jnp.where(was_single, float(np.finfo(np.float32).eps), epsilon())
-    hidden = jnp.sqrt(max(len(value), 10) * rounding)
+
+    def unseen(largest: Array) -> Array:
+        """The longest direction that the rounding of the entries, or of an eigenvalue, hides."""
+        return jnp.sqrt(max(len(value), 10) * jnp.maximum(rounding, epsilon() * largest**2 / 2))
+
     information = value + damping * jnp.eye(len(value))
-    whitener, spectrum = whiten_matrix(information, hidden)
+    whitener, spectrum = whiten_matrix(information, unseen)
+    hidden = unseen(spectrum.values[0])
     kept = spectrum.values > hidden
     least = jnp.min(jnp.where(kept, spectrum.values, 1))
     check = Check(rounding < 4 * RESOLVED * least**2, UNRESOLVED, (least,))
