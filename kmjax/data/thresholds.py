@@ -14,8 +14,8 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,12 +39,23 @@ _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to", "
 _COPIES = {"convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "stop_gradient"}
 _VIEWS = _COPIES | {"slice", "dynamic_slice", "gather", "transpose"}
 # Special functions compare their arguments to choose between formulas that agree where they meet.
-_SPECIAL = tuple(os.path.join(JAX_FOLDER, "_src", x) for x in ("scipy/special", "third_party"))
+_SPECIAL = tuple(
+    os.path.join(JAX_FOLDER, "_src", x) for x in ("scipy/special", "ops/special", "third_party")
+)
 # A threshold is computed in up to this many steps. One with more entries than the second number is
 # compared only with the entries of a point that it lines up with.
 _MOST_STEPS, _MOST_ENTRIES = 32, 256
+# Up to this many numbers, to try each in turn is quicker than a search.
+_MOST_SCANNED = 64
 # A float32 number that is a multiple of this, as 1.25 and all large ones are, was meant as it is.
 _PLAIN_FRACTION = 2.0**-8
+
+
+class _Threshold(NamedTuple):
+    """Its magnitude in the working precision, and as float32 arithmetic would compute it."""
+
+    exact: Array
+    narrow: Array
 
 
 @dataclasses.dataclass(eq=False)
@@ -199,15 +210,31 @@ def _alignments(shape: tuple[int, ...], among: tuple[int, ...]) -> list[tuple[in
     return list(filter(fits, dict.fromkeys([shape + ones, ones + shape])))
 
 
-def _moved(x: Array, origin: np.dtype | None, thresholds: list[tuple[Array, Array]]) -> Array:
+def _listed(thresholds: Iterable[_Threshold]) -> _Threshold:
+    """The entries of all small thresholds, as one."""
+    few = [x for x in thresholds if x.exact.size <= _MOST_ENTRIES]
+    return _Threshold(*(ravel_pytree([x[side] for x in few])[0] for side in range(2)))
+
+
+def _neighbours(size: Array, listed: _Threshold) -> Iterator[_Threshold]:
+    """For each entry of `size`, the next threshold below and above it, in either arithmetic."""
+    for side in listed:
+        ordered = take(listed, jnp.argsort(side))
+        above = jnp.searchsorted(jnp.sort(side), size).clip(1, len(side) - 1)
+        yield from (take(ordered, above - 1), take(ordered, above))
+
+
+def _moved(
+    x: Array, origin: np.dtype | None, shared: list[_Threshold], own: list[_Threshold]
+) -> Array:
     """`x`, each entry on the nearest threshold that it ties with. Only magnitudes are compared.
 
-    A threshold is given in the working precision, and as float32 arithmetic would compute it.
+    The `shared` thresholds are the same for all points, so that many are best sorted and searched.
     """
     size = jnp.abs(fixed(x))
 
-    def nearer(best: Array, threshold: tuple[Array, Array]) -> Array:
-        exact, narrow = (jnp.abs(value).astype(x.dtype) for value in threshold)
+    def nearer(best: Array, threshold: _Threshold) -> Array:
+        exact, narrow = threshold
         if origin is None:
             ties = (size == exact) | ((_rounded(size, np.float32) == exact) & ~_is_plain(exact))
         else:
@@ -217,11 +244,12 @@ def _moved(x: Array, origin: np.dtype | None, thresholds: list[tuple[Array, Arra
         return jnp.where(ties & (jnp.abs(exact - size) < jnp.abs(best - size)), exact, best)
 
     best = jnp.full_like(size, jnp.inf)
-    for pair in thresholds:
-        for shape in _alignments(pair[0].shape, x.shape):
-            best = nearer(best, (pair[0].reshape(shape), pair[1].reshape(shape)))
-    if few := [pair for pair in thresholds if pair[0].size <= _MOST_ENTRIES]:
-        listed = tuple(ravel_pytree(side)[0] for side in zip(*few, strict=True))
+    for threshold in shared + own:
+        for shape in _alignments(threshold.exact.shape, x.shape):
+            best = nearer(best, _Threshold(*(side.reshape(shape) for side in threshold)))
+    if count(listed := _listed(shared)) > _MOST_SCANNED:
+        best, shared = functools.reduce(nearer, _neighbours(size, listed), best), []
+    if count(listed := _listed(shared + own)):
         best = jax.lax.scan(lambda *args: (nearer(*args), None), best, listed, unroll=8)[0]
     return x + jnp.where(jnp.isfinite(best), jnp.sign(fixed(x)) * (best - size), 0)
 
@@ -256,14 +284,16 @@ def on_thresholds(fn: Callable[..., Any], X: Batch, *varying: Any) -> Batch:
     ]
     _read(program, arguments, outcomes, None)
     exact, narrow = (_evaluator(fixed(list(leaves)), cast) for cast in (lambda x: x, _in_float32))
+    sizes = lambda x: _Threshold(*(jnp.abs(of(x)).astype(float_type()) for of in (exact, narrow)))
     for part, origin in origins.items():
         thresholds = _thresholds(outcomes, part)
         if origin is None:
             # If another part was rounded, it is that one which moves.
             thresholds = [x for x in thresholds if not x.parts]
         if any(_may_move(x, origin) for x in thresholds):
-            pairs = [(exact(x), narrow(x)) for x in thresholds]
-            leaves[part] = _moved(leaves[part], origin, pairs)
+            shared = [sizes(x) for x in thresholds if not x.parts]
+            own = [sizes(x) for x in thresholds if x.parts]
+            leaves[part] = _moved(leaves[part], origin, shared, own)
     return jax.tree.unflatten(structure, leaves)
 
 

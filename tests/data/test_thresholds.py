@@ -84,6 +84,31 @@ def test_limits_that_the_function_computes(precision):
         assert_array_equal(flags(test, (np.arange(40), logs)), 1)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, slow(np.float16)])
+def test_many_limits_in_no_order(precision, dtype):
+    edges = np.random.default_rng(3).permutation(np.linspace(-1.93, 2.11, 200))
+    at = edges.astype(dtype)
+    points = np.concatenate([np.nextafter(at, dtype(-9)), at, np.nextafter(at, dtype(9))])
+    for test in np.greater_equal, np.greater:
+        below = lambda y, test=test: getattr(jnp, test.__name__)(y, edges).sum()
+        assert_array_equal(flags(below, points), test(points[:, None], at).sum(axis=1))
+
+
+def test_many_limits_that_the_program_has_rounded(float32):
+    edges = np.random.default_rng(4).uniform(size=200)
+    rounded = jnp.asarray(edges, jnp.float32)
+    assert_array_equal(
+        flags(lambda y: (y == rounded).sum(), np.append(edges, 0.5)), [1] * 200 + [0]
+    )
+
+
+def test_a_mixture_has_no_thresholds(precision):
+    y = np.float32([LIMIT])
+    mixture = lambda y: jax.nn.logsumexp(-((y - np.array([OTHER, LIMIT])) ** 2))
+    seen = km.score(lambda w, y: w * (y - LIMIT) + mixture(y), 0.0, y)
+    assert_allclose(seen.ravel(), y.astype(float) - LIMIT, rtol=1e-6)
+
+
 @pytest.mark.slow
 def test_a_limit_for_each_row_in_another_type(float32):
     limits = np.random.default_rng(1).uniform(size=len(LATENT))
