@@ -120,10 +120,16 @@ def _is_users(step: JaxprEqn) -> bool:
     return True
 
 
-def _tests_finiteness(step: JaxprEqn) -> bool:
+def _compares(step: JaxprEqn) -> bool:
+    """Whether a step compares numbers, other than to test that they are finite."""
+    if step.primitive.name == "jit":
+        # JAX 0.12 does not show the comparisons inside a search.
+        return step.params["name"] == "searchsorted"
+    if step.primitive.name not in _COMPARISONS:
+        return False
     is_infinite = lambda x: isinstance(x, Literal) and np.isinf(x.val).all()
     is_same = len(step.invars) == 2 and step.invars[0] is step.invars[1]
-    return is_same or any(map(is_infinite, step.invars))
+    return not (is_same or any(map(is_infinite, step.invars)))
 
 
 def _read(
@@ -153,8 +159,8 @@ def _read(
             reaching = () if name in LAYERS else operands
             source = step if is_simple else None
             results = [_Value.of(x.aval, source, reaching) for x in step.outvars]
-            if name in _COMPARISONS and not _tests_finiteness(step) and _is_users(caller or step):
-                outcomes += results
+        if _compares(step) and _is_users(caller or step):
+            outcomes += results
         values.update(zip(step.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
