@@ -14,7 +14,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -43,7 +43,7 @@ _SPECIAL = tuple(
     os.path.join(JAX_FOLDER, "_src", x) for x in ("scipy/special", "ops/special", "third_party")
 )
 # A threshold is computed in up to this many steps. One with more entries than the second number is
-# compared only with the entries of a point that it lines up with.
+# compared with the entries of a point that it lines up with, or else must be a list, as of edges.
 _MOST_STEPS, _MOST_ENTRIES = 32, 256
 # Up to this many numbers, to try each in turn is quicker than a search.
 _MOST_SCANNED = 64
@@ -216,10 +216,9 @@ def _alignments(shape: tuple[int, ...], among: tuple[int, ...]) -> list[tuple[in
     return list(filter(fits, dict.fromkeys([shape + ones, ones + shape])))
 
 
-def _listed(thresholds: Iterable[_Threshold]) -> _Threshold:
-    """The entries of all small thresholds, as one."""
-    few = [x for x in thresholds if x.exact.size <= _MOST_ENTRIES]
-    return _Threshold(*(ravel_pytree([x[side] for x in few])[0] for side in range(2)))
+def _listed(thresholds: list[_Threshold]) -> _Threshold:
+    """The entries of all these thresholds, as one."""
+    return _Threshold(*(ravel_pytree([x[side] for x in thresholds])[0] for side in range(2)))
 
 
 def _neighbours(size: Array, listed: _Threshold) -> Iterator[_Threshold]:
@@ -249,14 +248,19 @@ def _moved(
         ties &= (size % 1 != 0) | (exact % 1 == 0)
         return jnp.where(ties & (jnp.abs(exact - size) < jnp.abs(best - size)), exact, best)
 
-    best = jnp.full_like(size, jnp.inf)
+    best = searched = jnp.full_like(size, jnp.inf)
     for threshold in shared + own:
         for shape in _alignments(threshold.exact.shape, x.shape):
             best = nearer(best, _Threshold(*(side.reshape(shape) for side in threshold)))
+    is_small = lambda y: y.exact.size <= _MOST_ENTRIES
+    is_list = lambda y: y.exact.ndim == 1 and not _alignments(y.exact.shape, x.shape)
+    shared = [y for y in shared if is_small(y) or is_list(y)]
     if count(listed := _listed(shared)) > _MOST_SCANNED:
-        best, shared = functools.reduce(nearer, _neighbours(size, listed), best), []
-    if count(listed := _listed(shared + own)):
+        searched, shared = functools.reduce(nearer, _neighbours(size, listed), searched), []
+    if count(listed := _listed([*shared, *filter(is_small, own)])):
         best = jax.lax.scan(lambda *args: (nearer(*args), None), best, listed, unroll=8)[0]
+    # Among many numbers one may tie by chance, and so a point's own threshold comes first.
+    best = jnp.where(jnp.isfinite(best), best, searched)
     return x + jnp.where(jnp.isfinite(best), jnp.sign(fixed(x)) * (best - size), 0)
 
 

@@ -89,14 +89,21 @@ def test_limits_that_the_function_computes(precision):
         assert_array_equal(flags(test, (np.arange(40), logs)), 1)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, slow(np.float16)])
-def test_many_limits_in_no_order(precision, dtype):
-    edges = np.random.default_rng(3).permutation(np.linspace(-1.93, 2.11, 200))
+@pytest.mark.parametrize(("dtype", "number"), [(np.float32, 1000), slow(np.float16, 200)])
+def test_many_limits_in_no_order(precision, dtype, number):
+    edges = np.random.default_rng(3).permutation(np.linspace(-1.93, 2.11, number))
     at = edges.astype(dtype)
     points = np.concatenate([np.nextafter(at, dtype(-9)), at, np.nextafter(at, dtype(9))])
     for test in np.greater_equal, np.greater:
         below = lambda y, test=test: getattr(jnp, test.__name__)(y, edges).sum()
         assert_array_equal(flags(below, points), test(points[:, None], at).sum(axis=1))
+
+
+@pytest.mark.slow
+def test_a_points_own_limit_comes_before_the_rest_of_its_table(precision):
+    table = LIMIT + 1e-8 * np.arange(500)
+    test = lambda point: point[1] == jnp.asarray(table)[point[0]]
+    assert_array_equal(flags(test, (np.arange(500), table.astype(np.float32))), 1)
 
 
 def test_many_limits_that_the_program_has_rounded(float32):
