@@ -98,6 +98,17 @@ def test_only_a_truly_redundant_direction_is_dropped_at_any_size(n):
         mean_diagonal(np.c_[X[:, :-3], times, times**2, times**3])
 
 
+def test_products_and_their_fallback_under_jit(monkeypatch):
+    monkeypatch.setattr("kmjax.fisher.routes._QR_WORK", 0)
+    leverages = jax.jit(
+        lambda X: km.diag(km.Fisher(lambda theta, x: theta @ x, np.zeros(2), km.Empirical(X)), X)
+    )
+    for offset in 0, 1e4:
+        X = (np.random.default_rng(0).normal(size=(50, 2)) + offset).astype(np.float32)
+        expected = len(X) * np.sum(np.linalg.qr(X.astype(float))[0] ** 2, axis=1)
+        assert_allclose(leverages(X), expected, rtol=1e-4)
+
+
 def test_many_copies_of_a_parameter_hide_no_other_direction():
     log_density = lambda theta, x: theta.sum(axis=1) @ x
     for X in np.random.default_rng(0).normal(size=(8, 1000, 2)):

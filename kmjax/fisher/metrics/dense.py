@@ -79,8 +79,10 @@ def _is_resolved(spectrum: Spectrum, noise: Array, kept: Array, probe: Probe) ->
 
 
 def _finish(
-    spectrum: Spectrum, probe: Probe, damping: Array, means: Array, doubtful: Array
+    sums: Array, spectrum: Spectrum, probe: Probe, damping: Array, means: Array, doubtful: Array
 ) -> tuple[Metric, Summary]:
+    """The metric from the `spectrum` of these `sums`, which are the matrix or its root."""
+    is_factored = jnp.isfinite(sums).all() & jnp.isfinite(spectrum.values).all()
     floor = _FACTORING_ERROR * epsilon() * spectrum.values[0]
     noise = jnp.maximum(column_norms(probe.noise @ spectrum.directions), floor)
     shares = noise * reciprocal(spectrum.values)
@@ -95,7 +97,7 @@ def _finish(
         degrees=jnp.maximum(kept.sum() - damping * jnp.sum(metric.whitener**2), 0),
         roundoff=jnp.max(shares * kept),
         is_white=jnp.array(True),
-        checks=(check,),
+        checks=(Check(is_factored, _FAILED), check),
         doubtful=doubtful,
     )
 
@@ -154,9 +156,7 @@ class ByQR(_FullBuilder):
         probe, scales = rows.probe(drift=True), column_norms(state)
         scales = jnp.where(column_norms(probe.noise) < REDUNDANT * scales, scales, 0)
         spectrum = Spectrum.of_root(state, scales)
-        metric, summary = _finish(spectrum, probe, damping, means, jnp.array(False))
-        is_factored = jnp.isfinite(state).all() & jnp.isfinite(spectrum.values).all()
-        return metric, summary._replace(checks=(Check(is_factored, _FAILED), *summary.checks))
+        return _finish(state, spectrum, probe, damping, means, jnp.array(False))
 
 
 class _Sums(NamedTuple):
@@ -223,7 +223,7 @@ class ByProducts(_FullBuilder):
         # What was dropped has been proved redundant, whatever the round-off in float32.
         exact = Probe(*jnp.zeros((2, 1, rows.model.size)))
         is_sound = is_explained & is_clean & jnp.isfinite(state.upper).all()
-        return _finish(spectrum, exact, damping, means, ~is_sound)
+        return _finish(state.upper, spectrum, exact, damping, means, ~is_sound)
 
 
 def _weakest_directions(S: Array) -> Array:
