@@ -13,7 +13,7 @@ from jax import Array
 from kmjax._runtime.policy import policy
 from kmjax._runtime.precision import epsilon, is_single
 from kmjax._runtime.tiling import count, pairwise, take
-from kmjax._runtime.transforms import any_mapped, fixed, with_derivatives_of
+from kmjax._runtime.transforms import any_mapped, computed_once, fixed, with_derivatives_of
 
 DIRECT_DIMENSIONS = 8  # up to here, direct differences cost no more than writing the result
 _SMALL = 2**19  # below this n x m x d, the matmul does not repay its compile time
@@ -149,7 +149,7 @@ def _smooth_squares(A: Coordinates, B: Coordinates, scale: Array, unsafe: Array)
 
 def row_distances(F: Array, G: Array) -> Array:
     """The squared distances between the rows of two matrices, each to a relative error."""
-    return squared_distances(Coordinates(F), Coordinates(G), jnp.ones(()))
+    return squared_distances(*computed_once((Coordinates(F), Coordinates(G))), jnp.ones(()))
 
 
 def _scaled_square(u: Array, scale: Array) -> Array:

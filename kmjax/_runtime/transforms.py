@@ -105,13 +105,30 @@ def branch(flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> 
     return jax.lax.cond(any_mapped(flag), if_true, if_false)
 
 
+def computed_once(tree: T) -> T:
+    """`tree`, with floats that are the same to the last bit wherever they are used.
+
+    XLA repeats cheap steps in each loop that reads them, and fuses a product with a subtraction in
+    only some. Then `a - a` is 0 in one loop and not in the next, and a guard against 0 takes both
+    of its branches. XLA never repeats a division, whereas JAX 0.10 fuses across a barrier.
+    """
+    divided = lambda x: x / jnp.where(jnp.isnan(x), 2, jnp.ones_like(x))
+    return jax.tree.map(lambda x: divided(x) if eqx.is_inexact_array(x) else x, tree)
+
+
+# These two test x only once. See `computed_once` for how two tests of it can disagree.
+@jax.custom_jvp
 def safe_sqrt(x: Array) -> Array:
     """The square root, with value and slope 0 at and below 0."""
-    zero = x <= 0
-    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
+    return jnp.sqrt(jnp.maximum(x, 0))
 
 
+@jax.custom_jvp
 def safe_rsqrt(x: Array) -> Array:
     """The inverse square root, with value and slope 0 at and below 0."""
-    zero = x <= 0
-    return jnp.where(zero, 0, jax.lax.rsqrt(jnp.where(zero, 1, x)))
+    root = jax.lax.rsqrt(jnp.maximum(x, 0.0))
+    return jnp.where(jnp.isinf(root), 0, root)
+
+
+safe_sqrt.defjvp(lambda x, dx: (safe_sqrt(*x), safe_rsqrt(*x) / 2 * dx[0]))
+safe_rsqrt.defjvp(lambda x, dx: (root := safe_rsqrt(*x), root**3 / -2 * dx[0]))

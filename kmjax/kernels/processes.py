@@ -18,7 +18,7 @@ from kmjax._runtime.checks import require
 from kmjax._runtime.holding import release
 from kmjax._runtime.precision import USE_X64, epsilon, is_single, rounded, unrounded
 from kmjax._runtime.tiling import pairwise, take
-from kmjax._runtime.transforms import nan_unless, safe_sqrt, tangent_only
+from kmjax._runtime.transforms import computed_once, nan_unless, safe_sqrt, tangent_only
 from kmjax.data.batches import Batch
 from kmjax.data.points import coordinates, vectors
 from kmjax.kernel import Kernel, as_kernel, set_up
@@ -50,7 +50,7 @@ class _Brownian(Plan):
         return Traits(smooth=False)
 
     def embed(self, X: Batch) -> Coordinates:
-        return coordinates(X)
+        return computed_once(coordinates(X))
 
     def block(self, A: Coordinates, B: Coordinates) -> Array:
         def entry(s: Array, t: Array) -> Array:
@@ -98,7 +98,7 @@ class _Angular(Plan):
 
     def embed(self, X: Batch) -> Array:
         norm, unit = polar(vectors(X))
-        return jnp.where(norm[:, None] == 0, jnp.eye(1, unit.shape[1]), unit)
+        return computed_once(jnp.where(norm[:, None] == 0, jnp.eye(1, unit.shape[1]), unit))
 
     def _chords(self, A: Array, B: Array) -> tuple[Array, Array]:
         """The squared distances to each direction and to its opposite."""

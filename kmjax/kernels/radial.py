@@ -209,8 +209,9 @@ def _wendland_factor(base: int, order: int) -> list[float]:
 
 def _wendland(r2: Array, base: int, order: int) -> Array:
     def value(r2: Array) -> Array:
-        outside = r2 >= 1
-        r = safe_sqrt(jnp.where(outside, 0, r2))
+        # XLA may repeat r2 with other round-off, so that only a test of its root is consistent.
+        outside = (r := safe_sqrt(r2)) >= 1
+        r = jnp.where(outside, 0, r)
         fall = jnp.exp((base + order) * jnp.log1p(-r))
         return jnp.where(outside, 0, fall * horner(_wendland_factor(base, order), r))
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from kmjax._linalg.near import uncancelled
 from kmjax._runtime.tiling import count, pairwise, take
-from kmjax._runtime.transforms import nan_unless
+from kmjax._runtime.transforms import computed_once, nan_unless
 from kmjax.data.batches import Batch
 from kmjax.data.calling import apply, scalar
 from kmjax.data.integers import has_integers, overflows, require_in_range
@@ -28,7 +28,7 @@ class Pairwise(Plan):
             first = take(points, 0) if count(points) else points
             pairs = lambda x: (self._value(x, x), self._value(x, first))
             require_in_range(pairs, points, "the kernel's domain")
-        return points
+        return computed_once(points)
 
     def block(self, A: Points, B: Points) -> Array:
         return pairwise(self._entry, A, B)

@@ -12,7 +12,7 @@ from kmjax._linalg.distances import Coordinates, reduce_coordinates, squared_dis
 from kmjax._runtime.checks import require
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.precision import USE_X64, epsilon
-from kmjax._runtime.transforms import nan_unless
+from kmjax._runtime.transforms import computed_once, nan_unless
 from kmjax.data.batches import Batch
 from kmjax.data.points import coordinates
 from kmjax.params.domains import per_coordinate
@@ -34,7 +34,7 @@ class Stationary(Plan):
         for field in dataclasses.fields(self):
             if field.name in ("lengthscale", "period", "frequency"):
                 per_coordinate(getattr(self, field.name), A.high.shape[1], field.name)
-        return A
+        return computed_once(A)
 
     def diagonal(self, A: Coordinates) -> Array:
         return ones_where_finite(A)

@@ -14,7 +14,7 @@ from kmjax._runtime.checks import checked
 from kmjax._runtime.holding import Held
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.tiling import count, map_tiles, pairwise, take
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import computed_once, fixed
 from kmjax.data.batches import Batch
 from kmjax.data.fields import Table, is_field, untyped
 from kmjax.data.points import Points, coordinates, plain_floats, vectors
@@ -187,7 +187,7 @@ class _OfRadial(_OfAny):
 
     def block(self, A: _Scored, B: _Scored) -> Array:
         profile, slope, scale = self._parts()
-        s, t = coordinates(A.points), coordinates(B.points)
+        s, t = computed_once((coordinates(A.points), coordinates(B.points)))
         weights = jnp.broadcast_to(scale**2, A.gradients.shape[1])
         q = squared_distances(s, t, scale)
         stretched = squared_distances(s, t, weights) if scale.ndim else q * scale**2
