@@ -19,6 +19,7 @@ from kmjax._linalg.monomials import MOST_DEGREE, monomials, outer
 from kmjax._linalg.special import root
 from kmjax._runtime.limits import require_size
 from kmjax._runtime.tiling import count, take
+from kmjax._runtime.transforms import computed_once
 from kmjax.data.batches import Batch
 from kmjax.data.points import coordinates
 from kmjax.plans.base import FEATURES, Embedding, Plan, Term, Traits, Waves, separation
@@ -296,7 +297,7 @@ class _SharedDistance(Plan):
         return profile(squares)
 
     def embed(self, X: Batch) -> Coordinates:
-        return coordinates(X)
+        return computed_once(coordinates(X))
 
     def block(self, A: Coordinates, B: Coordinates) -> Array:
         return self._profile(squared_distances(A, B, jnp.ones(()), self._profile))

@@ -49,6 +49,18 @@ def test_scaled_points_are_at_no_distance_from_themselves(precision, k, nu, n):
 
 
 @pytest.mark.parametrize("n", SIZES)
+def test_gradient_of_terms_that_share_a_distance(precision, n):
+    X, W = points(n), np.random.default_rng(1).normal(size=(n, n))
+    k = km.Matern(1.0, 0.5) * km.Matern(2.0, 0.5) + km.Laplace()
+    u, r = 1.7 * (X[:, None] - X), 1.7 * cdist(X, X)[..., None]
+    slopes = 1.5 * np.exp(-1.5 * r) * u / (r + (r == 0))
+    slopes += np.exp(-np.abs(u).sum(axis=2, keepdims=True)) * np.sign(u)
+    found = jax.jit(jax.grad(lambda X, W: (km.gram(k, 1.7 * X) * W).sum()))(X, W)
+    expected = -1.7 * np.einsum("ij,ijd->id", W + W.T, slopes)
+    assert_allclose(found, expected, atol=precision(2e-4, 1e-9))
+
+
+@pytest.mark.parametrize("n", SIZES)
 def test_features_are_at_no_distance_from_themselves(precision, n):
     distances = jax.jit(lambda X: km.distance(km.FeatureMap(lambda x: 1.7 * x), X, X))(points(n))
     assert_array_equal(np.diag(distances), 0)
