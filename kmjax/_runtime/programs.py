@@ -65,6 +65,17 @@ def bind(step: JaxprEqn, arrays: Sequence[Any], **changes: Any) -> list[Array]:
     return result if step.primitive.multiple_results else [result]
 
 
+def body_of(step: JaxprEqn) -> Any:
+    """The program that a step calls once, if any.
+
+    JAX 0.12 traces some functions, such as `nonzero`, to one step that it expands only to compile.
+    """
+    if step.primitive.name != "call_hi_primitive":
+        return step.params[CALLS[name]] if (name := step.primitive.name) in CALLS else None
+    types = [x.aval for x in step.invars]
+    return jax.jit(lambda *arrays: bind(step, arrays)).trace(*types).lojax.jaxpr
+
+
 def carried_operands(scan: JaxprEqn) -> slice:
     """Which operands of a scan it carries. Constants come before them, and sequences after.
 

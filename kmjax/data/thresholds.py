@@ -9,46 +9,42 @@ A threshold of one part of a point is any value that does not depend on that par
 on the way to a comparison. So is any value with which its entries are compared directly.
 """
 
-import dataclasses
 import functools
-import itertools
 import math
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jax.flatten_util import ravel_pytree
 
 from kmjax._runtime.checks import collect
 from kmjax._runtime.island import on_island
 from kmjax._runtime.precision import float_type
-from kmjax._runtime.programs import CALLS, JAX_FOLDER, KMJAX_FOLDER, LAYERS, bind, file_of, opened
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import fixed
 from kmjax.data.batches import Batch
+from kmjax.data.comparisons import Value, behind, comparisons, evaluate, rounded_to
 from kmjax.data.fields import is_retyped, origins_of
 from kmjax.data.points import Points, plain
 
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to", "sign"}
-# These steps give no numbers but those of their operand.
-_COPIES = {"convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "stop_gradient"}
-_VIEWS = _COPIES | {"slice", "dynamic_slice", "gather", "transpose"}
-# Special functions compare their arguments to choose between formulas that agree where they meet.
-_SPECIAL = tuple(
-    os.path.join(JAX_FOLDER, "_src", x) for x in ("scipy/special", "ops/special", "third_party")
-)
-# A threshold is computed in up to this many steps. One with more entries than the second number is
-# compared with the entries of a point that it lines up with, or else must be a list, as of edges.
-_MOST_STEPS, _MOST_ENTRIES = 32, 256
+# The type to which each part was rounded. An exact part has None.
+_Origins = dict[int, np.dtype | None]
+
+# These steps may move the entries of an array and yet keep its shape. A search is a `jit` step.
+_REORDERING = {"rev", "sort", "gather", "transpose", "concatenate", "pad", "scatter", "scan", "jit"}
+# Each entry of a threshold up to this size is tried for each entry of a part.
+_FEW_ENTRIES = 256
 # Up to this many numbers, to try each in turn is quicker than a search.
 _MOST_SCANNED = 64
 # A float32 number that is a multiple of this, as 1.25 and all large ones are, was meant as it is.
 _PLAIN_FRACTION = 2.0**-8
+# One of these steps has the same result in every program. What else float32 computes, such as a
+# quantile, varies with the library and the compiler by up to about the following share.
+_ARITHMETIC = {"add", "sub", "mul", "neg", "abs", "max", "min", "convert_element_type"}
+_SLACK = 5e-7
 
 
 class _Threshold(NamedTuple):
@@ -58,162 +54,59 @@ class _Threshold(NamedTuple):
     narrow: Array
 
 
-@dataclasses.dataclass(eq=False)
-class _Value:
-    """A value of a traced program.
-
-    Attributes:
-        source: a constant, the position of an input, or the step that computes it from `operands`.
-        parts: the inputs on which it depends.
-        steps: how many steps in a row compute it. Infinite if it is not to be computed here.
-    """
-
-    aval: Any
-    source: Any
-    operands: Sequence["_Value"] = ()
-    parts: frozenset[int] = frozenset()
-    steps: float = 0
-
-    @classmethod
-    def of(cls, aval: Any, step: JaxprEqn | None, operands: Sequence["_Value"]) -> "_Value":
-        parts = frozenset[int]().union(*(x.parts for x in operands))
-        steps = math.inf if step is None else 1 + max((x.steps for x in operands), default=0)
-        return cls(aval, step, operands, parts, steps)
-
-    @property
-    def is_computed(self) -> bool:
-        return isinstance(self.source, JaxprEqn)
-
-    def is_made_by(self, names: set[str]) -> bool:
-        return self.is_computed and self.source.primitive.name in names
-
-    def is_view_of(self, part: int) -> bool:
-        """Whether it holds nothing but entries of one input."""
-        if self.is_made_by(_VIEWS):
-            return self.operands[0].is_view_of(part)
-        return self.parts == {part} and isinstance(self.source, int)
+def _thresholds(tests: list[Value], part: int) -> list[Value]:
+    """The values that meet one input on the way to these comparisons."""
+    is_part = lambda x: x.base.position == part
+    values = behind(tests)
+    # What only special functions use is none of the user's, and would take long to compile.
+    used = {y.base for x in values if x.is_users for y in (*x.operands, *x.inside)}
+    found = [x for x in values if x.base in used or not x.is_computed]
+    found = [x for x in found if part not in x.parts and not x.is_copy]
+    direct = [test for test in tests if any(map(is_part, test.operands))]
+    found += [x for test in direct for x in test.operands if part in x.parts and not is_part(x)]
+    return [x for x in dict.fromkeys(found) if x.is_real and x.is_known]
 
 
-def _evaluator(inputs: Sequence[Array], cast: Callable[..., Array]) -> Callable[[_Value], Array]:
-    """What each value is for these inputs, with `cast` applied to all on the way."""
-
-    @functools.cache
-    def evaluate(value: _Value) -> Array:
-        if value.is_computed:
-            return cast(bind(value.source, list(map(evaluate, value.operands)))[0])
-        given = inputs[value.source] if value.parts else fixed(value.source)
-        return cast(jnp.asarray(given, value.aval.dtype))
-
-    return evaluate
-
-
-def _is_users(step: JaxprEqn) -> bool:
-    """Whether a step is asked for by other code than kmjax and JAX's special functions."""
-    traceback = step.source_info.traceback
-    frames: list[Any] = traceback.raw_frames()[0] if traceback else []
-    called = [file_of(step)] if step.primitive.name == "jit" else []
-    for file in itertools.chain(called, (code.co_filename for code in frames)):
-        if file.startswith((KMJAX_FOLDER, *_SPECIAL)):
-            return False
-        if not file.startswith(JAX_FOLDER):
-            break
-    return True
-
-
-def _compares(step: JaxprEqn) -> bool:
-    """Whether a step compares numbers, other than to test that they are finite."""
-    if step.primitive.name == "jit":
-        # JAX 0.12 does not show the comparisons inside a search.
-        return step.params["name"] == "searchsorted"
-    if step.primitive.name not in _COMPARISONS:
-        return False
-    is_infinite = lambda x: isinstance(x, Literal) and np.isinf(x.val).all()
-    is_same = len(step.invars) == 2 and step.invars[0] is step.invars[1]
-    return not (is_same or any(map(is_infinite, step.invars)))
-
-
-def _read(
-    program: Any, arguments: Sequence[_Value], outcomes: list[_Value], caller: JaxprEqn | None
-) -> list[_Value]:
-    """The results of a program. Those of the user's comparisons are added to `outcomes`.
-
-    A cached trace of JAX's names whichever place called it first, so its `caller` stands for it.
-    """
-    jaxpr, constants = opened(program)
-    values = {var: _Value(var.aval, x) for var, x in zip(jaxpr.constvars, constants, strict=True)}
-    values.update(zip(jaxpr.invars, arguments, strict=True))
-    read = lambda x: _Value(x.aval, x.val) if isinstance(x, Literal) else values[x]
-    for step in jaxpr.eqns:
-        name, operands = step.primitive.name, list(map(read, step.invars))
-        if name in CALLS:
-            is_from_jax = name == "jit" and file_of(step).startswith(JAX_FOLDER)
-            inner_caller = caller or (step if is_from_jax else None)
-            results = _read(step.params[CALLS[name]], operands, outcomes, inner_caller)
-        else:
-            bodies = list(jaxprs_in_params(step.params))
-            # A loop or a branch may pass any operand to any of its inputs.
-            anything = _Value.of(None, None, operands)
-            for body in bodies:
-                operands = operands + _read(body, [anything] * len(body.invars), outcomes, caller)
-            is_simple = not bodies and not step.primitive.multiple_results and name not in LAYERS
-            reaching = () if name in LAYERS else operands
-            source = step if is_simple else None
-            results = [_Value.of(x.aval, source, reaching) for x in step.outvars]
-        if _compares(step) and _is_users(caller or step):
-            outcomes += results
-        values.update(zip(step.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
-
-
-def _thresholds(outcomes: list[_Value], part: int) -> list[_Value]:
-    """The values that meet one input on the way to a comparison."""
-    pending = [x for x in outcomes if part in x.parts]
-    direct = [x for x in pending if any(operand.is_view_of(part) for operand in x.operands)]
-    found = [y for x in direct for y in x.operands if part in y.parts and not y.is_view_of(part)]
-    seen = set(pending)
-    while pending:
-        value = pending.pop()
-        pending += (new := [x for x in dict.fromkeys(value.operands) if x not in seen])
-        seen.update(new)
-        if part not in value.parts and not value.is_made_by(_COPIES):
-            found.append(value)
-    return [
-        x for x in found if x.steps <= _MOST_STEPS and jnp.issubdtype(x.aval.dtype, jnp.floating)
-    ]
-
-
-def _rounded(x: Array, dtype: Any) -> Array:
-    return jax.lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+def _is_uncertain(value: Value) -> bool:
+    """Whether another program may get other last digits for a value."""
+    takes_one_step = not any(x.base.is_computed for x in value.operands)
+    return value.is_computed and not (takes_one_step and value.is_made_by(_ARITHMETIC))
 
 
 def _is_plain(x: Any) -> Any:
     return x % _PLAIN_FRACTION == 0
 
 
-def _may_move(threshold: _Value, origin: np.dtype | None) -> bool:
+def _may_move(threshold: Value, part: int, origins: _Origins) -> bool:
     """Whether a part may tie with a threshold and yet differ from it, as far as is known now."""
-    if threshold.parts or threshold.is_computed or isinstance(threshold.source, jax.core.Tracer):
-        return True
+    base, origin = threshold.base, origins[part]
+    if base.position is not None:
+        return origins.get(base.position) != origin
+    if base.is_computed or isinstance(base.source, jax.core.Tracer):
+        return origin is None or base.aval.dtype != origin
     with np.errstate(over="ignore", invalid="ignore"):
-        x = np.asarray(threshold.source, float)
+        x = np.asarray(base.source, float)
         if origin is None:
             return bool(np.any((x.astype(np.float32) == x) & ~_is_plain(x)))
         return bool(np.any(x.astype(origin) != x))
 
 
-def _in_float32(x: Array) -> Array:
-    """A float as the user's program has it. The barrier keeps XLA from computing with it early."""
-    is_real = jnp.issubdtype(x.dtype, jnp.floating)
-    return jax.lax.optimization_barrier(x.astype(jnp.float32)) if is_real else x
-
-
 def _alignments(shape: tuple[int, ...], among: tuple[int, ...]) -> list[tuple[int, ...]]:
     """The shapes in which many thresholds line up with the first or the last axes of a part."""
+    if len(shape) > len(among):
+        shape = tuple(length for length in shape if length != 1)
     ones = (1,) * (len(among) - len(shape))
-    if math.prod(shape) <= _MOST_ENTRIES or len(shape) > len(among):
+    if math.prod(shape) <= _FEW_ENTRIES or len(shape) > len(among):
         return []
     fits = lambda own: all(length in (1, other) for length, other in zip(own, among, strict=True))
     return list(filter(fits, dict.fromkeys([shape + ones, ones + shape])))
+
+
+def _is_entrywise(tests: list[Value], shape: tuple[int, ...]) -> bool:
+    """Whether an entry of a part meets only the entry of each large array that it lines up with."""
+    large = [x for x in behind(tests) if x.aval.size > _FEW_ENTRIES]
+    is_in_order = lambda x: x.source is not None and not x.is_made_by(_REORDERING)
+    return all(is_in_order(x) and _alignments(x.aval.shape, shape) for x in large)
 
 
 def _listed(thresholds: list[_Threshold]) -> _Threshold:
@@ -223,50 +116,96 @@ def _listed(thresholds: list[_Threshold]) -> _Threshold:
 
 def _neighbours(size: Array, listed: _Threshold) -> Iterator[_Threshold]:
     """For each entry of `size`, the next threshold below and above it, in either arithmetic."""
-    for side in listed:
-        ordered = take(listed, jnp.argsort(side))
-        above = jnp.searchsorted(jnp.sort(side), size).clip(1, len(side) - 1)
-        yield from (take(ordered, above - 1), take(ordered, above))
+    # XLA takes seconds to sort constants while it compiles.
+    for side in jax.lax.optimization_barrier(listed):
+        order = jnp.argsort(side)
+        above = jnp.searchsorted(side[order], size).clip(1, len(side) - 1)
+        yield from (take(listed, order[above - 1]), take(listed, order[above]))
 
 
-def _moved(
-    x: Array, origin: np.dtype | None, shared: list[_Threshold], own: list[_Threshold]
+def _ties(size: Array, threshold: _Threshold, origin: np.dtype | None, is_loose: bool) -> Array:
+    """Where the entries of a part, rounded to `origin` or exact, stand for a threshold."""
+    exact, narrow = threshold
+    if origin is None:
+        ties = (size == exact) | ((rounded_to(size, np.float32) == exact) & ~_is_plain(exact))
+    else:
+        ties = (size == rounded_to(exact, origin)) | (size == rounded_to(narrow, origin))
+        if is_loose:
+            ties |= (jnp.abs(size - narrow) < _SLACK * narrow) & ~_is_plain(size)
+    # A whole number may be a count or a label, and so stays whole.
+    return ties & ((size % 1 != 0) | (exact % 1 == 0))
+
+
+def _nearest(
+    size: Array,
+    ties: Callable[[_Threshold], Array],
+    tried: list[_Threshold],
+    searched: list[_Threshold],
 ) -> Array:
-    """`x`, each entry on the nearest threshold that it ties with. Only magnitudes are compared.
+    """For each entry of `size` the nearest threshold that it ties with, or else infinity.
 
-    The `shared` thresholds are the same for all points, so that many are best sorted and searched.
+    Of a large threshold that is `tried`, only the entries that line up count. They come first,
+    since one of the many that are `searched` may tie by chance.
     """
-    size = jnp.abs(fixed(x))
 
     def nearer(best: Array, threshold: _Threshold) -> Array:
-        exact, narrow = threshold
-        if origin is None:
-            ties = (size == exact) | ((_rounded(size, np.float32) == exact) & ~_is_plain(exact))
-        else:
-            ties = (size == _rounded(exact, origin)) | (size == _rounded(narrow, origin))
-        # A whole number may be a count or a label, and so stays whole.
-        ties &= (size % 1 != 0) | (exact % 1 == 0)
-        return jnp.where(ties & (jnp.abs(exact - size) < jnp.abs(best - size)), exact, best)
+        is_nearer = jnp.abs(threshold.exact - size) < jnp.abs(best - size)
+        return jnp.where(ties(threshold) & is_nearer, threshold.exact, best)
 
-    best = searched = jnp.full_like(size, jnp.inf)
-    for threshold in shared + own:
-        for shape in _alignments(threshold.exact.shape, x.shape):
+    best = none = jnp.full_like(size, jnp.inf)
+    for threshold in tried:
+        for shape in _alignments(threshold.exact.shape, size.shape):
             best = nearer(best, _Threshold(*(side.reshape(shape) for side in threshold)))
-    is_small = lambda y: y.exact.size <= _MOST_ENTRIES
-    is_list = lambda y: y.exact.ndim == 1 and not _alignments(y.exact.shape, x.shape)
-    shared = [y for y in shared if is_small(y) or is_list(y)]
-    if count(listed := _listed(shared)) > _MOST_SCANNED:
-        searched, shared = functools.reduce(nearer, _neighbours(size, listed), searched), []
-    if count(listed := _listed([*shared, *filter(is_small, own)])):
+    if count(listed := _listed([y for y in tried if y.exact.size <= _FEW_ENTRIES])):
         best = jax.lax.scan(lambda *args: (nearer(*args), None), best, listed, unroll=8)[0]
-    # Among many numbers one may tie by chance, and so a point's own threshold comes first.
-    best = jnp.where(jnp.isfinite(best), best, searched)
+    if not searched:
+        return best
+    found = functools.reduce(nearer, _neighbours(size, _listed(searched)), none)
+    return jnp.where(jnp.isfinite(best), best, found)
+
+
+def _moved(tests: list[Value], part: int, origins: _Origins, leaves: list[Array]) -> Array | None:
+    """One of the `leaves` on its thresholds, or None if none of its entries can move.
+
+    Only magnitudes are compared, and a point's own thresholds come first.
+    """
+    tests = [test for test in tests if part in test.parts]
+    x, origin, values = leaves[part], origins[part], _thresholds(tests, part)
+    if origin is None:
+        # If another part was rounded, it is that one which moves.
+        values = [y for y in values if not y.parts]
+    if not (moving := {y for y in values if _may_move(y, part, origins)}):
+        return None
+    sides = (evaluate(values, leaves, in_float32) for in_float32 in (False, True))
+    sizes = {
+        y: _Threshold(*(jnp.abs(side).astype(x.dtype) for side in both))
+        for y, *both in zip(values, *sides, strict=True)
+    }
+    compared = {y.base for test in tests for y in test.operands}
+    # Only a shared threshold gets slack. A point's own may be its mean, which it is near by right.
+    is_loose = lambda y: y.base in compared and _is_uncertain(y.base)
+    own = [y for y in values if y.parts]
+    loose = [y for y in values if not y.parts and is_loose(y)]
+    rest = [y for y in values if not y.parts and not is_loose(y)]
+    is_entrywise = _is_entrywise(tests, x.shape)
+    size = jnp.abs(fixed(x))
+    best = jnp.full_like(size, jnp.inf)
+    for group in own, loose, rest:
+        few = [y for y in group if y.aval.size <= _FEW_ENTRIES]
+        large = [y for y in group if y.aval.size > _FEW_ENTRIES]
+        searched = [] if is_entrywise else [y for y in large if y in moving]
+        # Under `vmap`, shared thresholds are sorted once for all points.
+        if group is not own and sum(y.aval.size for y in few) > _MOST_SCANNED:
+            searched, few = searched + few, []
+        ties = functools.partial(_ties, size, origin=origin, is_loose=group is loose)
+        found = _nearest(size, ties, [sizes[y] for y in few + large], [sizes[y] for y in searched])
+        best = jnp.where(jnp.isfinite(best), best, found)
     return x + jnp.where(jnp.isfinite(best), jnp.sign(fixed(x)) * (best - size), 0)
 
 
-def _movable(X: Batch) -> dict[int, np.dtype | None]:
+def _movable(X: Batch) -> _Origins:
     """The leaves that work in a wider type than the user's, and the type each was rounded to."""
-    found: dict[int, np.dtype | None] = {}
+    found: _Origins = {}
     for i, leaf in enumerate(jax.tree.leaves(X, is_leaf=is_retyped)):
         if jax.tree.leaves(leaf)[0].dtype != float_type():
             continue
@@ -278,33 +217,29 @@ def _movable(X: Batch) -> dict[int, np.dtype | None]:
     return found
 
 
-def on_thresholds(fn: Callable[..., Any], X: Batch, *varying: Any) -> Batch:
-    """`X`, with what ties with a threshold of `fn(X, *varying)` moved onto it.
+def moved_leaves(fn: Callable[..., Any], X: Batch, *varying: Any) -> dict[int, Array]:
+    """The leaves of `X` that may tie with a threshold of `fn(X, *varying)`, moved onto it.
 
     Nothing that depends on `varying` is a threshold.
     """
     if not (origins := _movable(X)):
-        return X
-    leaves, structure = jax.tree.flatten(X)
+        return {}
+    leaves = jax.tree.leaves(X)
     program = jax.make_jaxpr(lambda *args: collect(lambda: fn(*args)))(X, *varying)
-    outcomes: list[_Value] = []
-    arguments = [
-        _Value(aval, i, parts=frozenset([i]), steps=0 if i < len(leaves) else math.inf)
-        for i, aval in enumerate(program.in_avals)
-    ]
-    _read(program, arguments, outcomes, None)
-    exact, narrow = (_evaluator(fixed(list(leaves)), cast) for cast in (lambda x: x, _in_float32))
-    sizes = lambda x: _Threshold(*(jnp.abs(of(x)).astype(float_type()) for of in (exact, narrow)))
-    for part, origin in origins.items():
-        thresholds = _thresholds(outcomes, part)
-        if origin is None:
-            # If another part was rounded, it is that one which moves.
-            thresholds = [x for x in thresholds if not x.parts]
-        if any(_may_move(x, origin) for x in thresholds):
-            shared = [sizes(x) for x in thresholds if not x.parts]
-            own = [sizes(x) for x in thresholds if x.parts]
-            leaves[part] = _moved(leaves[part], origin, shared, own)
-    return jax.tree.unflatten(structure, leaves)
+    tests = comparisons(program, len(leaves))
+    moved = {part: _moved(tests, part, origins, leaves) for part in origins}
+    return {part: x for part, x in moved.items() if x is not None}
+
+
+def with_leaves(X: Batch, moved: dict[int, Array]) -> Batch:
+    """`X` with some of its leaves replaced."""
+    leaves, structure = jax.tree.flatten(X)
+    return jax.tree.unflatten(structure, [moved.get(i, x) for i, x in enumerate(leaves)])
+
+
+def on_thresholds(fn: Callable[[Batch], Any], X: Batch) -> Batch:
+    """`X`, with what ties with a threshold of `fn(X)` moved onto it."""
+    return with_leaves(X, moved_leaves(fn, X))
 
 
 def points_for(fn: Callable[[Points], Any], X: Batch) -> Points:

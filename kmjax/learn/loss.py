@@ -23,7 +23,7 @@ from kmjax.data.calling import apply, scalar
 from kmjax.data.fields import Table, is_field, is_retyped, untyped
 from kmjax.data.integers import has_integers, overflows
 from kmjax.data.points import Points, plain
-from kmjax.data.thresholds import on_thresholds
+from kmjax.data.thresholds import moved_leaves, with_leaves
 from kmjax.learn.descent import Propose
 from kmjax.learn.free import to_natural, unravel
 from kmjax.learn.optimizers import adapted, holds
@@ -54,6 +54,8 @@ def _minibatches(data: Any, size: int, rng: np.random.Generator) -> Iterator[tup
 class Loss(Problem):
     """`loss(params)`, or `loss(params, batch)` for `data`, whole or `batch_size` rows at a time."""
 
+    _moved: tuple[Any, ...] | None
+
     def __init__(
         self,
         loss: Callable[..., Array],
@@ -68,17 +70,18 @@ class Loss(Problem):
         self.per_pass = 1 if batch_size is None else -(-count(data) // batch_size)
 
         arguments = () if data is None else (data,)
+        self._passes: Callable[[], Iterator[tuple[Any, ...]]] = lambda: (
+            itertools.repeat(jax.tree.map(to_device, arguments))
+            if batch_size is None
+            else _minibatches(arguments, batch_size, rng)
+        )
 
         def prepare(named: bool) -> None:
             self._named = named
             # This also runs the checks of `_bare`, which cannot report from inside the loss.
             self._has_integers = data is not None and has_integers(self._arrays(data))
-            self._batches: Iterator[tuple[Any, ...]] = (
-                itertools.repeat(jax.tree.map(to_device, arguments))
-                if batch_size is None
-                else _minibatches(arguments, batch_size, rng)
-            )
-            self.next_batch()
+            self._batches = self._passes()
+            self._given, self._moved = next(self._batches), None
             self._compile()
 
         # A frame arrives as an array, unless the loss picks its columns by name with `select`.
@@ -116,8 +119,11 @@ class Loss(Problem):
             return apply(call, retyped, given=(unwrap(params), others))
 
         def objective(x: Array, arrays: Any, batch: tuple[Any, ...]) -> Array:
+            return on_batch(in_working_precision(batch), x, arrays)
+
+        def moves(x: Array, arrays: Any, batch: tuple[Any, ...]) -> Wide[dict[int, Array]]:
             at = functools.partial(on_batch, arrays=arrays)
-            return at(on_thresholds(at, in_working_precision(batch), x), x)
+            return Wide(moved_leaves(at, in_working_precision(batch), x))
 
         def trace(*args: Any) -> None:
             # Data that the loss closes over becomes an argument, as large constants compile slowly.
@@ -129,8 +135,26 @@ class Loss(Problem):
             return Wide(jax.value_and_grad(self._value)(*args))
 
         origin = self.on_device(np.zeros(self.space.size))
+        self._moves = jax.jit(functools.partial(within(moves), origin))
+        self._can_move = bool(self._moves.eval_shape(self.operands, self._given).value)
         jax.eval_shape(lambda: within(trace)(origin, self.operands, self.batch))
         self._evaluate = jax.jit(within(loss_and_gradient))
+
+    def start_from(self, arrays: Any) -> None:
+        super().start_from(arrays)
+        self._moved = None
+
+    def next_batch(self) -> None:
+        if (given := next(self._batches)) is not self._given:
+            self._given, self._moved = given, None
+
+    @property
+    def batch(self) -> tuple[Any, ...]:
+        """The current batch, put on the thresholds of the loss once for all steps that use it."""
+        if self._moved is None:
+            moves = self._moves(self.operands, self._given).value if self._can_move else {}
+            self._moved = with_leaves(self._given, moves)
+        return self._moved
 
     def _value(self, x: Array, constants: Wide[Any], *args: Any) -> Array:
         return eqx.combine(constants.value, self._code)(x, *args)
@@ -167,13 +191,10 @@ class Loss(Problem):
             return str(error)
         return ""
 
-    def next_batch(self) -> None:
-        self.batch = next(self._batches)
-
     def whole_loss(self, x: np.ndarray, last: float) -> float:
         if self.per_pass == 1:
             return last
-        total = 0.0
+        total, self._batches = 0.0, self._passes()
         for _ in range(self.per_pass):
             self.next_batch()
             total += self.evaluate(x).loss

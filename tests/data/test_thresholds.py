@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 import scipy.optimize
@@ -26,6 +27,10 @@ slow = lambda *case: pytest.param(*case, marks=pytest.mark.slow)
 def flags(test, X):
     """Where `test` holds, as the scores of a model show it."""
     return km.score(lambda w, x: w * test(x), 0.0, X)
+
+
+def root_of(value):
+    return jax.lax.custom_root(lambda z: z - value(), 0.0, lambda f, z: value(), lambda f, z: z)
 
 
 def tobit(m, y, limit=LIMIT):
@@ -68,6 +73,10 @@ ESTIMATE = scipy.optimize.brentq(lambda m: tobit_scores(m).sum(), -1, 2)
         slow(lambda y: jax.lax.cond(y > 0, lambda: y >= LIMIT, lambda: False)),
         slow(lambda y: jax.lax.map(lambda v: v >= LIMIT, y[None])[0]),
         slow(jax.jit(lambda y: y >= LIMIT)),
+        slow(lambda y: ~(y - LIMIT).astype(bool)),
+        slow(lambda y: jnp.nonzero(y - np.array([LIMIT, 9]), size=1)[0][0]),
+        slow(lambda y: root_of(lambda: 1.0 * (y >= LIMIT))),
+        slow(lambda y: y >= jnp.asarray(LIMIT).astype(jnp.float32)),
     ],
 )
 def test_float32_points_on_a_limit(precision, test):
@@ -87,6 +96,79 @@ def test_limits_that_the_function_computes(precision):
     test = lambda point: point[1] == jnp.log(jnp.asarray(least)[point[0]])
     for logs in np.log(least).astype(np.float32), jnp.log(jnp.asarray(least, jnp.float32)):
         assert_array_equal(flags(test, (np.arange(40), logs)), 1)
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        lambda p: jnp.quantile(p, 0.9),
+        slow(lambda p: norm.ppf(p[0])),
+        slow(lambda p: norm.cdf(p[0])),
+        slow(jnp.std),
+        slow(lambda p: jnp.polyval(p[:3], p[3])),
+        slow(lambda p: jnp.linspace(p[0], p[1], 7)[2]),
+        slow(lambda p: jnp.exp(jnp.split(p, 2)[1][0])),
+        slow(lambda p: jax.lax.cond(p[0] > 0, jnp.exp, jnp.log, p[1])),
+        slow(lambda p: functools.reduce(lambda x, _: jnp.sqrt(x) + p[1], range(300), p[0])),
+    ],
+)
+def test_limits_that_take_many_steps(precision, limit):
+    def log_density(theta, y):
+        at = limit(theta["p"])
+        return theta["w"] * jnp.where(y >= at, y / at - 1, 1 - y / at)
+
+    for p in np.random.default_rng(5).uniform(0.1, 0.9, (10, 8)):
+        y = np.float32([1 - 1e-5, 1, 1 + 1e-5]) * np.float32(limit(jnp.asarray(p, jnp.float32)))
+        gaps = np.abs(km.score(log_density, {"w": 0.0, "p": p}, y)["w"])
+        assert_array_equal(gaps < 1e-14, [False, True, False])
+
+
+@pytest.mark.slow
+def test_limits_that_a_branch_or_a_loop_computes(precision):
+    y = np.float32([[1.3, np.log(2.1)]])
+    is_at = lambda theta, y: y == jnp.log(theta["limit"])
+    in_loop = lambda theta, y: jax.lax.map(lambda v: is_at(theta, v), y).sum()
+    in_branch = lambda theta, y: jax.lax.cond(y[0] > 0, is_at, lambda *_: False, theta, y[1])
+    for test in in_loop, in_branch:
+        log_density = lambda theta, y, test=test: theta["w"] * test(theta, y)
+        assert km.score(log_density, {"w": 0.0, "limit": 2.1}, y)["w"] == 1
+
+
+def test_points_near_their_own_mean_stay_off_it(precision):
+    t = np.linspace(0, 1, 50)
+    y = np.float32(51.5 + 0.01 * t + 1e-5 * (-1) ** np.arange(50))
+    assert_array_equal(flags(lambda x: x[1] >= 51.5 + 0.01 * x[0], (t, y)), [1, 0] * 25)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "meets",
+    [
+        lambda y, edges: (y[:, None, None] == edges.reshape(15, 20)).sum(),
+        lambda y, edges: (y[:, None] == edges).sum(),
+        lambda y, edges: (jnp.sort(y) == edges).sum(),
+        lambda y, edges: (y[::-1] == edges).sum(),
+        lambda y, edges: (y[1:] == edges[::-1][1:]).sum() + 1,
+        lambda y, edges: (jnp.searchsorted(edges, y, "right") - jnp.searchsorted(edges, y)).sum(),
+    ],
+)
+def test_many_limits_of_any_shape(precision, meets):
+    edges = np.linspace(0.11, 0.93, 300)
+    y = edges[::-1].astype(np.float32)
+    assert flags(lambda y: meets(y, edges), y[None]) == 300
+    assert flags(lambda point: meets(*point), (y[None], edges[None])) == 300
+    loss = lambda number, y: (number - meets(y, edges)) ** 2
+    assert_allclose(km.fit(loss, 0.0, data=y).params, 300, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_each_start_and_each_minibatch_has_its_own_limits(precision):
+    y = np.float32([OTHER, LIMIT, LIMIT, LIMIT] * 4)
+    loss = lambda theta, y: theta["m"] ** 2 - jnp.mean(y == theta["limit"])
+    starts = [{"m": 0.0, "limit": km.Fixed(limit)} for limit in (OTHER, LIMIT)]
+    assert_allclose(km.fit(loss, starts[0], data=y, starts=starts[1:]).loss, -0.75)
+    stepped = km.fit(loss, starts[1], data=y, batch_size=4, optimizer=optax.sgd(0.1), steps=8)
+    assert_allclose(stepped.loss, -0.75)
 
 
 @pytest.mark.parametrize(("dtype", "number"), [(np.float32, 1000), slow(np.float16, 200)])
