@@ -9,7 +9,7 @@ all arithmetic on them must happen inside one.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,13 @@ _island_p = Primitive("float64")
 _island_p.multiple_results = True
 
 
+class _Outcome(NamedTuple):
+    """The types of an island's results, and its effects, such as an ordered `jax.debug.print`."""
+
+    avals: tuple[Any, ...]
+    effects: frozenset[Any]
+
+
 @contextlib.contextmanager
 def _inside() -> Iterator[None]:
     with jax.enable_x64(True), jax.default_matmul_precision("highest"), on_island(True):
@@ -45,7 +52,8 @@ def island(work: Callable[[], T]) -> T:
     inner = [None if isinstance(x, Array) else x for x in traced.consts]
     operands = [x for x in traced.consts if isinstance(x, Array)]
     body = functools.partial(_run, traced.jaxpr, inner)
-    results = _island_p.bind(*operands, body=body, avals=tuple(traced.out_avals))
+    outcome = _Outcome(tuple(traced.out_avals), frozenset(traced.effects))
+    results = _island_p.bind(*operands, body=body, outcome=outcome)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
@@ -65,20 +73,23 @@ def _of_some(body: Body, operands: Sequence[Any], chosen: list[int], wanted: lis
     return some
 
 
-def _evaluate(*operands: Array, body: Body, avals: Any) -> list[Array]:
+def _evaluate(*operands: Array, body: Body, outcome: _Outcome) -> list[Array]:
     with _inside():
         return jax.jit(body)(*operands)
 
 
-def _lower(context: Any, *operands: Any, body: Body, avals: Any) -> Any:
+def _lower(context: Any, *operands: Any, body: Body, outcome: _Outcome) -> Any:
     # Without the `jit`, JAX 0.10 fails to lower a derivative rule that calls its own function with
     # a keyword, as that of `log_ndtr` does.
     with _inside():
         return mlir.lower_fun(jax.jit(body), multiple_results=True)(context, *operands)
 
 
-def _jvp(primals: list[Array], tangents: list[Any], body: Body, avals: Any) -> tuple[Any, Any]:
+def _jvp(
+    primals: list[Array], tangents: list[Any], body: Body, outcome: _Outcome
+) -> tuple[Any, Any]:
     """Two islands: the forward pass, and a linear one that reads what the first has saved."""
+    avals = outcome.avals
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     function = _of_some(body, primals, moving, list(range(len(avals))))
     real = [i for i, aval in enumerate(avals) if jnp.issubdtype(aval.dtype, jnp.inexact)]
@@ -95,7 +106,7 @@ def _jvp(primals: list[Array], tangents: list[Any], body: Body, avals: Any) -> t
     return results, [slopes.get(i, ad.Zero(x.to_tangent_aval())) for i, x in enumerate(avals)]
 
 
-def _transpose(cotangents: list[Any], *operands: Any, body: Body, avals: Any) -> list[Any]:
+def _transpose(cotangents: list[Any], *operands: Any, body: Body, outcome: _Outcome) -> list[Any]:
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     used = [i for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)]
 
@@ -108,14 +119,14 @@ def _transpose(cotangents: list[Any], *operands: Any, body: Body, avals: Any) ->
     return [found.get(i) for i in range(len(operands))]
 
 
-def _batch(_: Any, operands: list[Array], axes: list[Any], body: Body, avals: Any) -> Any:
+def _batch(_: Any, operands: list[Array], axes: list[Any], body: Body, outcome: _Outcome) -> Any:
     if all(axis is None for axis in axes):
-        return _island_p.bind(*operands, body=body, avals=avals), [None] * len(avals)
-    return island(lambda: jax.vmap(body, tuple(axes))(*operands)), [0] * len(avals)
+        return _island_p.bind(*operands, body=body, outcome=outcome), [None] * len(outcome.avals)
+    return island(lambda: jax.vmap(body, tuple(axes))(*operands)), [0] * len(outcome.avals)
 
 
 _island_p.def_impl(_evaluate)
-_island_p.def_abstract_eval(lambda *operands, body, avals: avals)
+_island_p.def_effectful_abstract_eval(lambda *operands, body, outcome: outcome)
 mlir.register_lowering(_island_p, _lower)
 ad.primitive_jvps[_island_p] = _jvp
 ad.primitive_transposes[_island_p] = _transpose

@@ -16,6 +16,7 @@ from kmjax._runtime.precision import float_type, in_float32, in_working_precisio
 from kmjax._runtime.programs import equations
 from kmjax.data.batches import Padded
 from kmjax.data.fields import is_retyped, untyped
+from kmjax.data.late_failures import needs_float32
 from kmjax.data.meaning import is_same_work, may_wrap, negates_bits
 from kmjax.data.points import Points
 from kmjax.data.widths import depends_on_width, hands_on
@@ -194,8 +195,8 @@ def apply(
     """`fn(*given, *points)`, where `fn` and `given` are released.
 
     Inside float64 work in a float32 program, `fn` still runs in float32 if its code is tied to
-    that type or does other work in float64. So it does if it draws random numbers, which depend on
-    their type, unless it is a `sampler`, for which any draws will do.
+    that type, calls back to Python, or does other work in float64. So it does if it draws random
+    numbers, which depend on their type, unless it is a `sampler`, for which any draws will do.
     """
     if not on_island.value:
         return _trace(fn, given, points).run()
@@ -209,7 +210,7 @@ def apply(
     with contextlib.suppress(TypeError):
         wide = _trace(fn, given, points)
         changes = narrow is not None and depends_on_width(narrow.program, wide.program)
-        if not changes and (sampler or not _draws(wide)):
+        if not (changes or needs_float32(wide.program.jaxpr)) and (sampler or not _draws(wide)):
             return wide.run()
     with in_float32():
         result = in_single().run()

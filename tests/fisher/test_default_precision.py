@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import scipy.stats
 from jax.scipy import stats
 from numpy.testing import assert_allclose
-from scipy.special import polygamma
+from scipy.special import digamma, gammaln, polygamma
 
 import kmjax as km
 
@@ -207,6 +208,71 @@ def test_a_model_whose_code_is_tied_to_float32_still_works():
     assert_allclose(
         km.gram(k, [0, 1, 2]), np.diag(1 / scipy.special.softmax(logits)) - 1, rtol=1e-5
     )
+
+
+def on_host(fn, dtype=None):
+    def call(x):
+        result = jax.ShapeDtypeStruct(jnp.shape(x), dtype or x.dtype)
+        compute = lambda x: np.asarray(fn(x), result.dtype)
+        return jax.pure_callback(compute, result, x, vmap_method="expand_dims")
+
+    return call
+
+
+def with_jvp(value, slope):
+    fn = jax.custom_jvp(value)
+    fn.defjvp(lambda x, dx: (fn(*x), slope(*x) * dx[0]))
+    return fn
+
+
+def with_vjp(value, slope):
+    fn = jax.custom_vjp(value)
+    fn.defvjp(lambda x: (fn(x), x), lambda x, cotangent: (slope(x) * cotangent,))
+    return fn
+
+
+@pytest.mark.parametrize("with_rule", [with_jvp, pytest.param(with_vjp, marks=slow)])
+@pytest.mark.parametrize(
+    ("value", "slope"),
+    [
+        (on_host(gammaln), jax.lax.digamma),
+        pytest.param(jax.lax.lgamma, on_host(digamma), marks=slow),
+        pytest.param(on_host(gammaln, np.float32), on_host(digamma, np.float32), marks=slow),
+    ],
+)
+def test_a_model_that_calls_scipy(with_rule, value, slope):
+    log_gamma, y = with_rule(value, slope), np.linspace(1, 2, 5)
+    gamma = lambda a, y: (a - 1) * jnp.log(y) - y - log_gamma(a)
+    expected = (np.log(y) - digamma(2)) ** 2 / polygamma(1, 2)
+    assert_allclose(km.diag(km.Fisher(gamma, 2.0, km.Continuous(0)), y), expected, rtol=1e-4)
+    shape = km.fit(lambda a: -gamma(a, y).sum(), km.Positive(2.0)).params.value
+    assert_allclose(digamma(shape), np.log(y).mean(), rtol=1e-3)
+
+
+@pytest.mark.parametrize("with_rule", [with_jvp, with_vjp])
+def test_a_rule_of_the_users_keeps_float64(with_rule):
+    half_square = with_rule(lambda x: x**2 / 2, lambda x: x)
+    found = km.score(lambda m, t: half_square(t - 1.7e9 - m), 0.0, 1.7e9 + np.arange(3))
+    assert_allclose(found, [0, -1, -2])
+
+
+def test_a_check_by_equinox_keeps_float64_and_fails_only_where_it_should():
+    def log_density(rate, t):
+        return eqx.error_if(rate, rate < 0, "negative") * (t - 1.7e9) * (t > 1.7e9 * rate)
+
+    assert_allclose(km.score(log_density, 0.5, 1.7e9 + np.arange(3)), [0, 1, 2])
+
+
+def test_ordered_effects_in_float64_work():
+    seen = []
+
+    def loss(x):
+        jax.debug.callback(seen.append, x, ordered=True)
+        return (x - 3) ** 2
+
+    assert_allclose(km.fit(loss, 1.0).params, 3)
+    jax.effects_barrier()
+    assert seen[0] == 1
 
 
 def test_random_numbers_in_a_function_are_the_same_in_every_operation():
