@@ -32,7 +32,7 @@ _island_p.multiple_results = True
 
 
 class _Outcome(NamedTuple):
-    """The types of an island's results, and its effects, such as an ordered `jax.debug.print`."""
+    """The types of an island's results, and its ordered effects, which JAX must know about."""
 
     avals: tuple[Any, ...]
     effects: frozenset[Any]
@@ -52,7 +52,8 @@ def island(work: Callable[[], T]) -> T:
     inner = [None if isinstance(x, Array) else x for x in traced.consts]
     operands = [x for x in traced.consts if isinstance(x, Array)]
     body = functools.partial(_run, traced.jaxpr, inner)
-    outcome = _Outcome(tuple(traced.out_avals), frozenset(traced.effects))
+    ordered = frozenset(x for x in traced.effects if type(x).__name__.startswith("Ordered"))
+    outcome = _Outcome(tuple(traced.out_avals), ordered)
     results = _island_p.bind(*operands, body=body, outcome=outcome)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 

@@ -16,7 +16,7 @@ from kmjax._runtime.precision import float_type, in_float32, in_working_precisio
 from kmjax._runtime.programs import equations
 from kmjax.data.batches import Padded
 from kmjax.data.fields import is_retyped, untyped
-from kmjax.data.late_failures import needs_float32
+from kmjax.data.float32_code import needs_float32
 from kmjax.data.meaning import is_same_work, may_wrap, negates_bits
 from kmjax.data.points import Points
 from kmjax.data.widths import depends_on_width, hands_on

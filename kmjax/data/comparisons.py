@@ -77,7 +77,8 @@ class Value:
 
     @functools.cached_property
     def is_users(self) -> bool:
-        return self.caller is None or _is_users(self.caller)
+        """Whether it is made outside kmjax and JAX's special functions."""
+        return self.caller is None or is_users_step(self.caller)
 
     @property
     def is_real(self) -> bool:
@@ -117,7 +118,7 @@ def behind(values: Iterable[Value]) -> list[Value]:
     return found
 
 
-def _is_users(step: JaxprEqn) -> bool:
+def is_users_step(step: JaxprEqn) -> bool:
     """Whether a step is asked for by other code than kmjax and JAX's special functions."""
     traceback = step.source_info.traceback
     frames: list[Any] = traceback.raw_frames()[0] if traceback else []
@@ -174,10 +175,8 @@ def _read(
     for step in jaxpr.eqns:
         name, operands = step.primitive.name, list(map(read, step.invars))
         if (body := body_of(step)) is not None:
-            is_from_jax = (
-                file_of(step).startswith(JAX_FOLDER) if name == "jit" else name not in CALLS
-            )
-            results = _read(body, operands, found, caller or (step if is_from_jax else None))
+            is_jaxs = name not in CALLS or (name == "jit" and file_of(step).startswith(JAX_FOLDER))
+            results = _read(body, operands, found, caller or (step if is_jaxs else None))
         elif name in LAYERS:
             results = [Value.of(step.outvars[0].aval, None, ())]
         else:
@@ -191,7 +190,7 @@ def _read(
                 Value.of(x.aval, source, operands, result=i, inside=inside, caller=caller or step)
                 for i, x in enumerate(step.outvars)
             ]
-        if _compares(step) and _is_users(caller or step):
+        if _compares(step) and is_users_step(caller or step):
             found.append(Value.of(step.outvars[0].aval, step, operands))
         values.update(zip(step.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))

@@ -182,7 +182,7 @@ def _moved(tests: list[Value], part: int, origins: _Origins, leaves: list[Array]
         for y, *both in zip(values, *sides, strict=True)
     }
     compared = {y.base for test in tests for y in test.operands}
-    # Only a shared threshold gets slack. A point's own may be its mean, which it is near by right.
+    # Only a shared threshold gets slack. A point's own is often its mean, and so truly close.
     is_loose = lambda y: y.base in compared and _is_uncertain(y.base)
     own = [y for y in values if y.parts]
     loose = [y for y in values if not y.parts and is_loose(y)]

@@ -263,6 +263,19 @@ def test_a_check_by_equinox_keeps_float64_and_fails_only_where_it_should():
     assert_allclose(km.score(log_density, 0.5, 1.7e9 + np.arange(3)), [0, 1, 2])
 
 
+def test_a_function_that_reads_the_bits_of_float32():
+    k = km.FeatureMap(lambda x: jax.lax.bitcast_convert_type(x, jnp.int32) / 2**30)
+    x = np.linspace(1, 2, 5)
+    features = x.astype(np.float32).view(np.int32) / 2**30
+    normal = scipy.stats.multivariate_normal(cov=np.outer(features, features) + np.eye(5))
+    assert_allclose(km.log_marginal_likelihood(k, x, x, noise=1.0), normal.logpdf(x), rtol=1e-5)
+
+
+def test_a_loss_with_a_mutable_array():
+    loss = lambda x: (x - jax.new_ref(jnp.arange(4.0))[3]) ** 2
+    assert_allclose(km.fit(loss, 1.0).params, 3)
+
+
 def test_ordered_effects_in_float64_work():
     seen = []
 

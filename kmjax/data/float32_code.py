@@ -1,4 +1,4 @@
-"""Code that can be traced in the float64 work of a float32 program, and would fail there later.
+"""Code that can be traced in the float64 work of a float32 program, and yet needs float32.
 
 JAX rounds the result of a callback to the precision of the whole program, and then refuses it. It
 traces a derivative rule only when it needs the rule, so that an error in one comes too late.
@@ -14,6 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from kmjax._runtime.fingerprints import is_library_file
 from kmjax._runtime.programs import bind, equations
+from kmjax.data.comparisons import is_users_step
 
 
 def _calls_back(step: Any) -> bool:
@@ -22,6 +23,13 @@ def _calls_back(step: Any) -> bool:
         return False
     module = getattr(step.params["callback"].callback_func, "__module__", None)
     return module != "equinox._errors" and any(x.aval.dtype.itemsize >= 8 for x in step.outvars)
+
+
+def _splits_bits(step: Any) -> bool:
+    """Whether the user reads a float64 as smaller integers, which gives more of them than meant."""
+    if step.primitive.name != "bitcast_convert_type" or step.invars[0].aval.dtype != np.float64:
+        return False
+    return step.outvars[0].aval.dtype.itemsize < 8 and is_users_step(step)
 
 
 def _has_users_rule(step: JaxprEqn) -> bool:
@@ -53,4 +61,7 @@ def _rule_fails(step: Any) -> bool:
 
 def needs_float32(jaxpr: Jaxpr) -> bool:
     """Whether a function that has been traced in float64 must still run in float32."""
-    return any(_calls_back(x) or (_has_users_rule(x) and _rule_fails(x)) for x in equations(jaxpr))
+    return any(
+        _calls_back(x) or _splits_bits(x) or (_has_users_rule(x) and _rule_fails(x))
+        for x in equations(jaxpr)
+    )
