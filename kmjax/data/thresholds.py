@@ -10,6 +10,7 @@ on the way to a comparison. So is any value with which its entries are compared 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -92,14 +93,15 @@ def _may_move(threshold: Value, part: int, origins: _Origins) -> bool:
 
 
 def _alignments(shape: tuple[int, ...], among: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """The shapes in which many thresholds line up with the first or the last axes of a part."""
-    if len(shape) > len(among):
-        shape = tuple(length for length in shape if length != 1)
-    ones = (1,) * (len(among) - len(shape))
-    if math.prod(shape) <= _FEW_ENTRIES or len(shape) > len(among):
+    """The shapes in which many thresholds line up with some of the axes of a part."""
+    if math.prod(shape) <= _FEW_ENTRIES:
         return []
-    fits = lambda own: all(length in (1, other) for length, other in zip(own, among, strict=True))
-    return list(filter(fits, dict.fromkeys([shape + ones, ones + shape])))
+    lengths = [length for length in shape if length != 1]
+    return [
+        tuple(length if axis in axes else 1 for axis, length in enumerate(among))
+        for axes in itertools.combinations(range(len(among)), len(lengths))
+        if [among[axis] for axis in axes] == lengths
+    ]
 
 
 def _is_entrywise(tests: list[Value], shape: tuple[int, ...]) -> bool:

@@ -162,6 +162,13 @@ def test_many_limits_of_any_shape(precision, meets):
 
 
 @pytest.mark.slow
+def test_many_limits_along_a_middle_axis(float32):
+    edges = np.linspace(0.11, 0.93, 300)
+    image = np.broadcast_to(edges[:, None], (1, 300, 300, 2)).astype(np.float32)
+    assert flags(lambda y: (y == jnp.asarray(edges)[:, None]).all(), image) == 1
+
+
+@pytest.mark.slow
 def test_each_start_and_each_minibatch_has_its_own_limits(precision):
     y = np.float32([OTHER, LIMIT, LIMIT, LIMIT] * 4)
     loss = lambda theta, y: theta["m"] ** 2 - jnp.mean(y == theta["limit"])
