@@ -16,7 +16,7 @@ from kmjax._runtime.precision import float_type, in_float32, in_working_precisio
 from kmjax._runtime.programs import equations
 from kmjax.data.batches import Padded
 from kmjax.data.fields import is_retyped, untyped
-from kmjax.data.float32_code import needs_float32
+from kmjax.data.float32_code import SCOPE, needs_float32
 from kmjax.data.meaning import is_same_work, may_wrap, negates_bits
 from kmjax.data.points import Points
 from kmjax.data.widths import depends_on_width, hands_on
@@ -28,15 +28,20 @@ _READING_TYPES = "dtype", "result_type", "issubdtype", "finfo", "iinfo", "itemsi
 
 
 class _Trace(NamedTuple):
-    """A call that has been traced, with the leaves of its points in these `types` as inputs."""
+    """A call that has been traced, with the leaves of its points in these `types` as inputs.
+
+    It `is_narrow` if floats have gone back to the type that they came in.
+    """
 
     program: Any
     structure: Any
     inputs: list[Array]
     types: Types
+    is_narrow: bool
 
     def run(self) -> Any:
-        results = jax.core.eval_jaxpr(self.program.jaxpr, self.program.consts, *self.inputs)
+        with jax.named_scope(SCOPE) if self.is_narrow else contextlib.nullcontext():
+            results = jax.core.eval_jaxpr(self.program.jaxpr, self.program.consts, *self.inputs)
         return jax.tree.unflatten(self.structure, results)
 
 
@@ -76,7 +81,7 @@ class _Call:
                 f"{error} A function gets the row of a frame as a vector, in the order of the "
                 "columns. To use names, pass {name: frame[name] for name in frame.columns}."
             ) from error
-        return _Trace(program, jax.tree.structure(shapes), inputs, types)
+        return _Trace(program, jax.tree.structure(shapes), inputs, types, bool(self.kept))
 
     def attempt(self, types: Types) -> _Trace | None:
         """The trace, or None if `fn` refuses these types, in whichever way it does that."""
@@ -212,7 +217,7 @@ def apply(
         changes = narrow is not None and depends_on_width(narrow.program, wide.program)
         if not (changes or needs_float32(wide.program.jaxpr)) and (sampler or not _draws(wide)):
             return wide.run()
-    with in_float32():
+    with in_float32(), jax.named_scope(SCOPE):
         result = in_single().run()
     return in_working_precision(result)
 

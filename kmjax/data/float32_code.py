@@ -4,6 +4,7 @@ JAX rounds the result of a callback to the precision of the whole program, and t
 traces a derivative rule only when it needs the rule, so that an error in one comes too late.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import equinox as eqx
@@ -15,6 +16,9 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from kmjax._runtime.fingerprints import is_library_file
 from kmjax._runtime.programs import bind, equations
 from kmjax.data.comparisons import is_users_step
+
+# The name under which a trace holds the steps of such code.
+SCOPE = "kmjax_float32"
 
 
 def _calls_back(step: Any) -> bool:
@@ -65,3 +69,8 @@ def needs_float32(jaxpr: Jaxpr) -> bool:
         _calls_back(x) or _splits_bits(x) or (_has_users_rule(x) and _rule_fails(x))
         for x in equations(jaxpr)
     )
+
+
+def runs_in_float32(steps: Iterable[JaxprEqn]) -> bool:
+    """Whether any of these steps belongs to a function whose points were narrowed for it."""
+    return any(SCOPE in str(step.source_info.name_stack) for step in steps)

@@ -91,6 +91,15 @@ def _require_resolved(high: Array, low: Array) -> None:
     )
 
 
+def require_fits_float32(X: Batch) -> None:
+    """In float64 work, fail where a float32 program would refuse to round these points."""
+    for leaf in jax.tree.leaves(X):
+        if leaf.dtype == np.float64:
+            high, low = _split_wide(leaf)
+            assert low is not None
+            _require_resolved(high, low)
+
+
 def _whole_type(table: Table) -> np.dtype | None:
     """The type of integer or boolean that holds every column of `table`, if there is one."""
     types = [leaf.dtype for leaf in jax.tree.leaves(table)]

@@ -24,12 +24,14 @@ from jax.flatten_util import ravel_pytree
 from kmjax._runtime.checks import collect
 from kmjax._runtime.island import on_island
 from kmjax._runtime.precision import float_type
+from kmjax._runtime.programs import equations
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import fixed
 from kmjax.data.batches import Batch
 from kmjax.data.comparisons import Value, behind, comparisons, evaluate, rounded_to
 from kmjax.data.fields import is_retyped, origins_of
-from kmjax.data.points import Points, plain
+from kmjax.data.float32_code import runs_in_float32
+from kmjax.data.points import Points, plain, require_fits_float32
 
 # The type to which each part was rounded. An exact part has None.
 _Origins = dict[int, np.dtype | None]
@@ -219,18 +221,24 @@ def _movable(X: Batch) -> _Origins:
     return found
 
 
+def _trace(fn: Callable[..., Any], *args: Any) -> Any:
+    return jax.make_jaxpr(lambda *args: collect(lambda: fn(*args)))(*args)
+
+
+def _moves(program: Any, X: Batch) -> dict[int, Array]:
+    """`moved_leaves` for a function that has been traced."""
+    leaves, origins = jax.tree.leaves(X), _movable(X)
+    tests = comparisons(program, len(leaves))
+    moved = {part: _moved(tests, part, origins, leaves) for part in origins}
+    return {part: x for part, x in moved.items() if x is not None}
+
+
 def moved_leaves(fn: Callable[..., Any], X: Batch, *varying: Any) -> dict[int, Array]:
     """The leaves of `X` that may tie with a threshold of `fn(X, *varying)`, moved onto it.
 
     Nothing that depends on `varying` is a threshold.
     """
-    if not (origins := _movable(X)):
-        return {}
-    leaves = jax.tree.leaves(X)
-    program = jax.make_jaxpr(lambda *args: collect(lambda: fn(*args)))(X, *varying)
-    tests = comparisons(program, len(leaves))
-    moved = {part: _moved(tests, part, origins, leaves) for part in origins}
-    return {part: x for part, x in moved.items() if x is not None}
+    return _moves(_trace(fn, X, *varying), X) if _movable(X) else {}
 
 
 def with_leaves(X: Batch, moved: dict[int, Array]) -> Batch:
@@ -248,5 +256,7 @@ def points_for(fn: Callable[[Points], Any], X: Batch) -> Points:
     """`plain(X)` for a function of one point, with each point kept on its thresholds."""
     if not count(X) or not _movable(X):
         return plain(X)
-    of_row = lambda row: fn(take(plain(take(row, None)), 0))
-    return plain(jax.vmap(lambda row: on_thresholds(of_row, row))(X))
+    program = _trace(lambda row: fn(take(plain(take(row, None)), 0)), take(X, 0))
+    if on_island.value and runs_in_float32(equations(program.jaxpr)):
+        require_fits_float32(X)
+    return plain(jax.vmap(lambda row: with_leaves(row, _moves(program, row)))(X))

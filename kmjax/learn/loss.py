@@ -15,12 +15,13 @@ from jax.flatten_util import ravel_pytree
 
 from kmjax._runtime.checks import collect
 from kmjax._runtime.island import on_island
-from kmjax._runtime.operations import operation_in
+from kmjax._runtime.operations import operation, operation_in
 from kmjax._runtime.precision import Wide, in_float64, in_working_precision, to_device
 from kmjax._runtime.tiling import count, take
 from kmjax.data.batches import Batch
 from kmjax.data.calling import apply, scalar
 from kmjax.data.fields import Table, is_field, is_retyped, untyped
+from kmjax.data.float32_code import runs_in_float32
 from kmjax.data.integers import has_integers, overflows
 from kmjax.data.points import Points, plain
 from kmjax.data.thresholds import moved_leaves, with_leaves
@@ -83,6 +84,10 @@ class Loss(Problem):
             self._batches = self._passes()
             self._given, self._moved = next(self._batches), None
             self._compile()
+            # An operation inside the loss checks the points of its own functions.
+            if data is not None and runs_in_float32(self._code.jaxpr.eqns):
+                # Reading in float32 refuses data that the loss would get too coarsely rounded.
+                operation(_read)(data, named)
 
         # A frame arrives as an array, unless the loss picks its columns by name with `select`.
         try:

@@ -263,6 +263,31 @@ def test_a_check_by_equinox_keeps_float64_and_fails_only_where_it_should():
     assert_allclose(km.score(log_density, 0.5, 1.7e9 + np.arange(3)), [0, 1, 2])
 
 
+@pytest.mark.parametrize(
+    "zero",
+    [
+        lambda t: 0 * jax.random.normal(jax.random.key(0)),
+        pytest.param(lambda t: on_host(np.sin)(0 * t), marks=slow),
+        pytest.param(lambda t: jax.lax.mul(t, np.float32(0)), marks=slow),
+        pytest.param(lambda t: 0 if t.dtype == np.float32 else t / 255, marks=slow),
+    ],
+)
+def test_a_function_that_runs_in_float32_refuses_points_that_need_float64(zero):
+    t = 60.0 * np.arange(4)
+    shifted = lambda t, offset: t - offset + zero(t)
+    score = lambda t, offset: km.score(lambda m, t: m * shifted(t, offset), 0.0, t).ravel()
+    loss = lambda offset: lambda m, t: jnp.mean((m - shifted(t, offset)) ** 2)
+    fitted = lambda t, offset: km.fit(loss(offset), 0.0, data=t).params
+    warped = lambda offset: km.warp(km.RBF(60.0), lambda t: shifted(t, offset))
+    evidence = lambda t, offset: km.log_marginal_likelihood(warped(offset), t, np.ones(4), 0.1)
+    assert_allclose(score(t + 0.1, 0.1), t, atol=1e-4)
+    assert_allclose(fitted(t + 0.1, 0.1), 90, rtol=1e-3)
+    for operation in score, fitted, evidence:
+        with pytest.raises(ValueError, match="Rounding to float32"):
+            operation(t + 1.7e9, 1.7e9)
+    assert np.isnan(jax.jit(lambda: score(t + 1.7e9, 1.7e9))()).all()
+
+
 def test_a_function_that_reads_the_bits_of_float32():
     k = km.FeatureMap(lambda x: jax.lax.bitcast_convert_type(x, jnp.int32) / 2**30)
     x = np.linspace(1, 2, 5)
