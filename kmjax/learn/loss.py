@@ -142,12 +142,13 @@ class Loss(Problem):
         origin = self.on_device(np.zeros(self.space.size))
         self._moves = jax.jit(functools.partial(within(moves), origin))
         self._can_move = bool(self._moves.eval_shape(self.operands, self._given).value)
-        jax.eval_shape(lambda: within(trace)(origin, self.operands, self.batch))
+        jax.eval_shape(functools.partial(within(trace), origin, self.operands, self.batch))
         self._evaluate = jax.jit(within(loss_and_gradient))
 
     def start_from(self, arrays: Any) -> None:
+        if arrays is not self.arrays:
+            self._moved = None
         super().start_from(arrays)
-        self._moved = None
 
     def next_batch(self) -> None:
         if (given := next(self._batches)) is not self._given:

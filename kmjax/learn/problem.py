@@ -89,6 +89,7 @@ class Problem(abc.ABC):
         self.axes, self.name = space.axes(), space.name
         self.dtype = np.dtype(np.float64) if in_float64 else float_type()
         self.epsilon = float(np.finfo(self.dtype).eps)
+        self.arrays: Any = None
         self.start_from(space.arrays)
 
     def start_from(self, arrays: Any) -> None:

@@ -178,6 +178,12 @@ def test_each_start_and_each_minibatch_has_its_own_limits(precision):
     assert_allclose(stepped.loss, -0.75)
 
 
+def test_a_fit_with_limits_and_integers(precision):
+    data = np.float32([OTHER, LIMIT, LIMIT, LIMIT]), np.arange(4)
+    loss = lambda m, data: (m - jnp.mean((data[0] >= LIMIT) * data[1] * data[1])) ** 2
+    assert_allclose(km.fit(loss, 0.0, data=data).params, 3.5, rtol=1e-6)
+
+
 @pytest.mark.parametrize(("dtype", "number"), [(np.float32, 1000), slow(np.float16, 200)])
 def test_many_limits_in_no_order(precision, dtype, number):
     edges = np.random.default_rng(3).permutation(np.linspace(-1.93, 2.11, number))
