@@ -77,6 +77,11 @@ def to_device(x: ArrayLike) -> Array:
         return jax.device_put(np.array(x))
 
 
+def rounded_to(x: Array, dtype: Any) -> Array:
+    """`x` with the digits of `dtype`, in its own type."""
+    return jax.lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+
+
 def rounded(x: Any) -> Array:
     """`floats(x)` for a hyperparameter. `unrounded` gives back the digits that it loses.
 

@@ -13,7 +13,6 @@ from jax import Array
 from kmjax._runtime.fingerprints import mentions
 from kmjax._runtime.island import on_island
 from kmjax._runtime.precision import float_type, in_float32, in_working_precision
-from kmjax._runtime.programs import equations
 from kmjax.data.batches import Padded
 from kmjax.data.fields import is_retyped, untyped
 from kmjax.data.float32_code import SCOPE, needs_float32
@@ -215,15 +214,11 @@ def apply(
     with contextlib.suppress(TypeError):
         wide = _trace(fn, given, points)
         changes = narrow is not None and depends_on_width(narrow.program, wide.program)
-        if not (changes or needs_float32(wide.program.jaxpr)) and (sampler or not _draws(wide)):
+        if not changes and not needs_float32(wide.program.jaxpr, sampler):
             return wide.run()
     with in_float32(), jax.named_scope(SCOPE):
         result = in_single().run()
     return in_working_precision(result)
-
-
-def _draws(trace: _Trace) -> bool:
-    return any(step.primitive.name == "random_bits" for step in equations(trace.program.jaxpr))
 
 
 def scalar(value: Any, what: str, remedy: str) -> Array:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from kmjax._runtime.precision import rounded_to
 from kmjax._runtime.programs import (
     CALLS,
     JAX_FOLDER,
@@ -205,11 +206,6 @@ def comparisons(program: Any, known: int) -> list[Value]:
     found: list[Value] = []
     _read(program, arguments, found, None)
     return found
-
-
-def rounded_to(x: Array, dtype: Any) -> Array:
-    """`x` with the digits of `dtype`, in its own type."""
-    return jax.lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
 
 
 def _in_float32(step: JaxprEqn, operands: list[Array]) -> list[Array]:

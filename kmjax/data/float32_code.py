@@ -63,10 +63,11 @@ def _rule_fails(step: Any) -> bool:
     return is_narrowed or any(map(_calls_back, equations(program.jaxpr)))
 
 
-def needs_float32(jaxpr: Jaxpr) -> bool:
+def needs_float32(jaxpr: Jaxpr, sampler: bool) -> bool:
     """Whether a function that has been traced in float64 must still run in float32."""
+    draws = lambda step: step.primitive.name == "random_bits" and not sampler
     return any(
-        _calls_back(x) or _splits_bits(x) or (_has_users_rule(x) and _rule_fails(x))
+        draws(x) or _calls_back(x) or _splits_bits(x) or (_has_users_rule(x) and _rule_fails(x))
         for x in equations(jaxpr)
     )
 

@@ -11,7 +11,15 @@ from jax import Array
 
 from kmjax._linalg.distances import Coordinates
 from kmjax._runtime.checks import require
-from kmjax._runtime.precision import USE_X64, Wide, callers_type, float_type, floats, is_single
+from kmjax._runtime.precision import (
+    USE_X64,
+    Wide,
+    callers_type,
+    float_type,
+    floats,
+    is_single,
+    rounded_to,
+)
 from kmjax.data.batches import Batch, Padded
 from kmjax.data.fields import Retyped, Table, Unusable, is_field, origins_of, untyped
 
@@ -34,7 +42,7 @@ def _join(
 
 def _split_wide(x: Array) -> Coordinates:
     """A float64 array as two float32 ones. With x64 off, only `lax` leaves its type alone."""
-    high = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=23)
+    high = rounded_to(x, jnp.float32)
     low = jax.lax.convert_element_type(jax.lax.stop_gradient(jax.lax.sub(x, high)), jnp.float32)
     return Coordinates(jax.lax.convert_element_type(x, jnp.float32), jnp.nan_to_num(low))
 

@@ -2,8 +2,8 @@
 
 In a float32 program, data that was censored at 0.7 passes the test `y >= 0.7`, since both sides are
 rounded alike. In float64 the same data is 0.69999999, and fails it. So a point that ties with a
-threshold in its own type is moved onto it, by less than its own rounding. Exact data is likewise
-moved onto a threshold that the program has rounded.
+threshold in its own type is moved onto it, which changes at most its last digit. Exact data is
+likewise moved onto a threshold that the program has rounded.
 
 A threshold of one part of a point is any value that does not depend on that part, and that meets it
 on the way to a comparison. So is any value with which its entries are compared directly.
@@ -23,12 +23,12 @@ from jax.flatten_util import ravel_pytree
 
 from kmjax._runtime.checks import collect
 from kmjax._runtime.island import on_island
-from kmjax._runtime.precision import float_type
+from kmjax._runtime.precision import float_type, rounded_to
 from kmjax._runtime.programs import equations
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import fixed
 from kmjax.data.batches import Batch
-from kmjax.data.comparisons import Value, behind, comparisons, evaluate, rounded_to
+from kmjax.data.comparisons import Value, behind, comparisons, evaluate
 from kmjax.data.fields import is_retyped, origins_of
 from kmjax.data.float32_code import runs_in_float32
 from kmjax.data.points import Points, plain, require_fits_float32

@@ -5,7 +5,6 @@ import math
 from collections.abc import Hashable, Iterable, Sequence, Sized
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,6 +14,7 @@ from kmjax._linalg.monomials import outer
 from kmjax._runtime.checks import require_rows
 from kmjax._runtime.island import on_island
 from kmjax._runtime.limits import require_memory
+from kmjax._runtime.precision import rounded_to
 from kmjax.data.batches import Batch
 from kmjax.data.points import vectors
 from kmjax.kernel import Kernel
@@ -43,7 +43,7 @@ class _Delta(Stationary):
         """The same number is equal in float32 and in float64, but large labels keep all digits."""
         high, low = super().embed(X)
         if on_island.value:
-            single = jax.lax.reduce_precision(high, exponent_bits=8, mantissa_bits=23)
+            single = rounded_to(high, jnp.float32)
             high, low = single, high - single
         return Coordinates(
             high, None if low is None else jnp.where(jnp.abs(low) > _ROUNDING, low, 0)

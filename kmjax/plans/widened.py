@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._linalg.arithmetic import Scaled
-from kmjax._runtime.precision import float_type, in_float64, is_single
+from kmjax._runtime.precision import float_type, in_float64, is_single, rounded_to
 from kmjax.data.batches import Batch
 from kmjax.plans.base import Embedding, Plan, Traits
 
@@ -24,7 +24,7 @@ class _Halves(NamedTuple):
 
 def _split(A: Embedding) -> _Halves:
     is_real = lambda x: jnp.issubdtype(x.dtype, jnp.floating)
-    high = jax.tree.map(lambda x: jax.lax.reduce_precision(x, 8, 23) if is_real(x) else x, A)
+    high = jax.tree.map(lambda x: rounded_to(x, jnp.float32) if is_real(x) else x, A)
     lost = lambda x, y: jnp.where(jnp.isfinite(y), x - y, 0) if is_real(x) else x
     return _Halves(high, jax.lax.stop_gradient(jax.tree.map(lost, A, high)))
 

@@ -7,7 +7,7 @@ from jax import Array
 
 from kmjax._linalg.whitening import reciprocal, whiten_matrix
 from kmjax._runtime.checks import Check, require
-from kmjax._runtime.precision import epsilon
+from kmjax._runtime.precision import epsilon, rounded_to
 from kmjax.fisher.metrics.base import Metric
 from kmjax.fisher.metrics.dense import RESOLVED, UNRESOLVED, Full
 from kmjax.fisher.metrics.diagonal import Diagonal
@@ -74,7 +74,7 @@ def _full(
     value: Array, damping: Array, has_all_digits: bool
 ) -> tuple[Metric, Array, tuple[Check, ...]]:
     # Of unknown origin, a matrix whose entries all fit float32 has most likely been rounded to it.
-    was_single = jnp.all(value == jax.lax.reduce_precision(value, 8, 23)) & (not has_all_digits)
+    was_single = jnp.all(value == rounded_to(value, jnp.float32)) & (not has_all_digits)
     rounding = jnp.where(was_single, float(np.finfo(np.float32).eps), epsilon())
 
     def unseen(largest: Array) -> Array:

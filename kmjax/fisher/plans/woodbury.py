@@ -12,7 +12,7 @@ from jax.scipy.linalg import solve_triangular
 from kmjax._linalg.distances import point_hashes, row_distances
 from kmjax._runtime.checks import require_rows, unless
 from kmjax._runtime.policy import rows_held
-from kmjax._runtime.precision import callers_type, epsilon, floats, in_working_precision
+from kmjax._runtime.precision import callers_type, epsilon, floats, in_working_precision, rounded_to
 from kmjax._runtime.tiling import count, sum_tiles, take
 from kmjax._runtime.transforms import fixed, nan_unless
 from kmjax.data.batches import Batch
@@ -92,7 +92,7 @@ class WoodburyPlan(Large):
             roundoff = PRODUCT_ERROR * epsilon() * (A.squares + sizes) / factor.damping
             squares, parts = (A.squares - jnp.sum(u**2, axis=1)) / factor.damping, [u]
             if is_single and self.metric.is_delicate:
-                high = jax.lax.reduce_precision(u, 8, 23)
+                high = rounded_to(u, jnp.float32)
                 parts = [high, fixed(u - high)]
             return log_probs, _Explained(A, tuple(parts), squares), roundoff
 

@@ -14,6 +14,7 @@ from kmjax._runtime.checks import collect
 from kmjax._runtime.holding import Held, release
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.policy import rows_per_tile
+from kmjax._runtime.precision import rounded_to
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import fixed, tangent_only
 from kmjax.data.batches import Batch
@@ -83,12 +84,12 @@ class Finite(Atoms):
 
     def _nearest(self, X: Points) -> tuple[Array, Array]:
         """For each point, the first value that it equals when both are rounded, and whether any."""
-        info = jnp.finfo(coarsest_type(X, self.example()))
+        coarsest = coarsest_type(X, self.example())
 
         def rounded(batch: Batch) -> Array:
             x = fixed(vectors(batch))
-            is_whole = (x % 1 == 0) & (x.dtype != info.dtype)
-            return jnp.where(is_whole, x, jax.lax.reduce_precision(x, info.nexp, info.nmant))
+            is_whole = (x % 1 == 0) & (x.dtype != coarsest)
+            return jnp.where(is_whole, x, rounded_to(x, coarsest))
 
         values = rounded(self.example())
 
