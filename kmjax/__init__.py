@@ -1,13 +1,16 @@
 """Kernels for JAX: write a log-density, get a Fisher kernel."""
 
-from kmjax import fisher, kernels, learn, likelihood, ops, stats
+from kmjax import fisher, gp, kernels, likelihood, ops, stats
 from kmjax.data.batches import Padded, pad
 from kmjax.data.streams import Stream
 from kmjax.fisher import *
+
+# The name `kmjax.fit` is the function, which hides the package that it comes from.
+from kmjax.fit import constrained, fit, hyperparameters, mle, unconstrain
+from kmjax.gp import *
 from kmjax.io import load, save
 from kmjax.kernel import Kernel
 from kmjax.kernels import *
-from kmjax.learn import *
 from kmjax.likelihood import *
 from kmjax.ops import *
 from kmjax.params.domains import Bounded, Fixed, Positive, unwrap
@@ -16,9 +19,10 @@ from kmjax.stats import *
 __version__ = "0.1.0"
 __all__ = ["Bounded", "Fixed", "Kernel", "Padded", "Positive", "Stream"]
 __all__ += ["load", "pad", "save", "unwrap"]
+__all__ += ["constrained", "fit", "hyperparameters", "mle", "unconstrain"]
 __all__ += fisher.__all__
+__all__ += gp.__all__
 __all__ += kernels.__all__
-__all__ += learn.__all__
 __all__ += likelihood.__all__
 __all__ += ops.__all__
 __all__ += stats.__all__

@@ -10,8 +10,8 @@ import kmjax as km
 from kmjax._runtime.precision import epsilon
 from kmjax.data.labels import require_same_index
 from kmjax.extras import needs
-from kmjax.learn.fitting import Fit
-from kmjax.learn.regression import Posterior
+from kmjax.fit.fitting import Fit
+from kmjax.gp.regression import Posterior
 
 with needs("plot"):
     from matplotlib import pyplot

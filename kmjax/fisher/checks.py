@@ -15,10 +15,10 @@ from kmjax._integrate.refinement import Rule
 from kmjax._runtime.checks import Check, report
 from kmjax._runtime.precision import is_single
 from kmjax._runtime.transforms import fixed
+from kmjax.density.source import Measure
 from kmjax.fisher.metrics.base import Summary
 from kmjax.fisher.routes import Problem
 from kmjax.fisher.shifting import shift_checks
-from kmjax.fisher.sources.base import Measure
 
 # An exact mean score may lie this many standard deviations from 0, in each float type.
 _MEAN_FLOOR, _MEAN_FLOOR_IN_FLOAT32, _MEAN_FLOOR_IN_16_BITS = 1e-4, 2e-3, 3e-2

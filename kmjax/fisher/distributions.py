@@ -19,14 +19,14 @@ from kmjax._runtime.transforms import is_traced
 from kmjax.data.batches import as_batch
 from kmjax.data.fields import untyped
 from kmjax.data.points import Points, plain
-from kmjax.fisher.model import LogDensity
-from kmjax.fisher.sources.base import Source
-from kmjax.fisher.sources.composite import as_support, is_atom
+from kmjax.density.composite import as_support, is_atom
+from kmjax.density.continuous import Continuous
+from kmjax.density.discrete import Counts, Finite
+from kmjax.density.model import LogDensity
+from kmjax.density.source import Source
+from kmjax.density.support import Support
 from kmjax.fisher.sources.conditional import Conditional
-from kmjax.fisher.sources.continuous import Continuous
-from kmjax.fisher.sources.discrete import Counts, Finite
 from kmjax.fisher.sources.sampled import Sampled
-from kmjax.fisher.sources.support import Support
 from kmjax.params.domains import parameters, unwrap
 
 Distribution = Any

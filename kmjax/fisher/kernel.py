@@ -13,13 +13,13 @@ from kmjax._runtime.holding import Held
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.precision import Keeps16Bits, Wide, in_working_precision, with_all_digits
+from kmjax.density.composite import as_support
+from kmjax.density.model import LogDensity, build_model, hold_theta, pin_log_density
+from kmjax.density.source import Source
 from kmjax.fisher.distributions import from_numpyro
-from kmjax.fisher.model import LogDensity, build_model, hold_theta, pin_log_density
 from kmjax.fisher.pipeline import work_out
 from kmjax.fisher.plans import fisher_plan
 from kmjax.fisher.routes import Problem, Relative
-from kmjax.fisher.sources.base import Source
-from kmjax.fisher.sources.composite import as_support
 from kmjax.fisher.sources.given import Given
 from kmjax.fisher.summing import Information
 from kmjax.kernel import Kernel, WithSetUp, as_kernel

@@ -16,15 +16,15 @@ from kmjax._runtime.operations import float64_operation, operation_in
 from kmjax._runtime.precision import Wide, in_working_precision, is_single
 from kmjax._runtime.transforms import branch, fixed, is_traced
 from kmjax.data.streams import gather
+from kmjax.density.model import SMALL, Model
+from kmjax.density.source import FromData, Located
 from kmjax.fisher import streaming, summing
 from kmjax.fisher.checks import Findings
-from kmjax.fisher.kinks import Kink, find_kink
 from kmjax.fisher.metrics.base import Builder
 from kmjax.fisher.metrics.known import known_metric
 from kmjax.fisher.metrics.woodbury import ByReference
-from kmjax.fisher.model import SMALL, Model
+from kmjax.fisher.moving_kinks import Kink, find_kink
 from kmjax.fisher.routes import Problem, choose_route
-from kmjax.fisher.sources.base import FromData, Located
 from kmjax.fisher.sources.given import Given
 from kmjax.fisher.summing import Information
 

@@ -12,16 +12,16 @@ from jax import Array
 
 from kmjax._runtime.limits import fits_in_memory, require_memory
 from kmjax._runtime.operations import operation_in
+from kmjax.density.model import SMALL, Model
+from kmjax.density.source import FromData, Located, Source, Streamed
 from kmjax.fisher.metrics.base import Builder
 from kmjax.fisher.metrics.dense import ByProducts, ByQR
 from kmjax.fisher.metrics.diagonal import SumOfSquares
 from kmjax.fisher.metrics.iterative import ByIteration
 from kmjax.fisher.metrics.kronecker import ByKronecker
 from kmjax.fisher.metrics.woodbury import ByReference
-from kmjax.fisher.model import SMALL, Model
 from kmjax.fisher.rows import Rows
 from kmjax.fisher.scores.records import Scores
-from kmjax.fisher.sources.base import FromData, Located, Source, Streamed
 from kmjax.fisher.sources.given import Given
 from kmjax.params.domains import Domain, check_concrete, hyperparameter
 from kmjax.params.printing import call

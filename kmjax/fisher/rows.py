@@ -15,10 +15,10 @@ from kmjax._runtime.precision import in_float32, in_working_precision
 from kmjax._runtime.tiling import map_each, sum_tiles, take
 from kmjax._runtime.transforms import fixed
 from kmjax.data.points import Points
-from kmjax.fisher.model import Model
+from kmjax.density.model import Model
+from kmjax.density.source import Measure
 from kmjax.fisher.scores.records import Dense, Record, Scores
 from kmjax.fisher.scores.tracing import factored_scores
-from kmjax.fisher.sources.base import Measure
 
 T = TypeVar("T")
 

@@ -13,10 +13,10 @@ from jax import Array
 from kmjax._runtime.checks import Check
 from kmjax._runtime.tiling import sum_tiles
 from kmjax._runtime.transforms import safe_rsqrt
+from kmjax.density.continuous import Continuous
+from kmjax.density.source import Measure
 from kmjax.fisher.routes import Problem
 from kmjax.fisher.rows import Rows, scatter
-from kmjax.fisher.sources.base import Measure
-from kmjax.fisher.sources.continuous import Continuous
 
 # The root mean square change that the step makes in the log-density.
 _STEP = 0.15

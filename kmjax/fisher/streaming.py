@@ -15,15 +15,15 @@ from kmjax._runtime.tiling import count
 from kmjax._runtime.transforms import is_traced
 from kmjax.data.points import Points
 from kmjax.data.streams import as_long_as
+from kmjax.density.model import Model
+from kmjax.density.source import FromData, Located, Measure
 from kmjax.fisher import summing
 from kmjax.fisher.checks import require_convergence
 from kmjax.fisher.metrics import iterative
 from kmjax.fisher.metrics.base import Builder
 from kmjax.fisher.metrics.iterative import Iterated, Reference, Vectors
-from kmjax.fisher.model import Model
 from kmjax.fisher.routes import Problem
 from kmjax.fisher.rows import Rows
-from kmjax.fisher.sources.base import FromData, Located, Measure
 from kmjax.fisher.summing import Information, Sums
 
 T = TypeVar("T")

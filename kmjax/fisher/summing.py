@@ -10,11 +10,11 @@ from jax import Array
 from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import fold_tiles
 from kmjax._runtime.transforms import fixed
+from kmjax.density.source import Measure
 from kmjax.fisher.checks import NO_ROW, Findings, Moments, examine
 from kmjax.fisher.metrics.base import Builder, Metric
 from kmjax.fisher.routes import Problem
 from kmjax.fisher.rows import Rows
-from kmjax.fisher.sources.base import Measure
 
 
 class Information(NamedTuple):

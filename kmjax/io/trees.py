@@ -13,10 +13,11 @@ import numpy as np
 from kmjax._runtime.holding import Encoded, Pinned, PyTree, Static, decode, is_key
 from kmjax._runtime.precision import Wide, float_type, rounded, to_device, with_all_digits
 from kmjax.data.fields import Retyped, Table, Unusable
+from kmjax.density.model import Model
+from kmjax.density.source import Source
 from kmjax.fisher.kernel import Fisher, ReadyFisher, problem_of
-from kmjax.fisher.model import Model
 from kmjax.fisher.routes import Problem
-from kmjax.fisher.sources.base import Source
+from kmjax.gp.regression import Posterior
 from kmjax.io import worked_out
 from kmjax.io.archive import Archive, Facts, FilePath, mismatch
 from kmjax.io.points import as_json
@@ -24,7 +25,6 @@ from kmjax.kernel import Kernel
 from kmjax.kernels.freezing import Frozen, snapshot
 from kmjax.kernels.processes import ChangePoint, change_point
 from kmjax.kernels.tying import untied
-from kmjax.learn.regression import Posterior
 from kmjax.likelihood.priors import Density, Placed, Prior
 from kmjax.ops.approximations import Nystrom
 from kmjax.params.domains import Mark

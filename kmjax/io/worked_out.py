@@ -22,9 +22,10 @@ from kmjax._runtime.precision import (
     with_all_digits,
 )
 from kmjax._runtime.tiling import count, take
+from kmjax._tracing.thresholds import points_for
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.points import Points
-from kmjax.data.thresholds import points_for
+from kmjax.density.model import Model
 from kmjax.fisher.checks import Findings
 from kmjax.fisher.metrics.base import Metric
 from kmjax.fisher.metrics.dense import Full
@@ -33,17 +34,16 @@ from kmjax.fisher.metrics.iterative import Iterated, Reference
 from kmjax.fisher.metrics.known import KnownFull
 from kmjax.fisher.metrics.kronecker import Kronecker
 from kmjax.fisher.metrics.woodbury import Woodbury, of_points
-from kmjax.fisher.model import Model
 from kmjax.fisher.scores.blocks import Block, Rotation
 from kmjax.fisher.scores.layouts import ROLES, Layout
 from kmjax.fisher.scores.scorer import Scorer, plain_blocks
 from kmjax.fisher.summing import Information
+from kmjax.gp.methods import KrylovPredictor, by_method
+from kmjax.gp.regression import EXAMPLES, Fitted, Posterior
+from kmjax.gp.systems import DensePredictor, FeaturePredictor
 from kmjax.io.archive import Archive, mismatch, too_new
 from kmjax.io.points import get_points, put_points
 from kmjax.kernel import Kernel, on_float64_plans
-from kmjax.learn.methods import KrylovPredictor, by_method
-from kmjax.learn.regression import EXAMPLES, Fitted, Posterior
-from kmjax.learn.systems import DensePredictor, FeaturePredictor
 from kmjax.likelihood.priors import Placed, Quadrature, _Grid, _Window
 from kmjax.ops.solving import Iterative, MatrixFree
 from kmjax.plans.base import Plan

@@ -14,8 +14,8 @@ from kmjax._runtime.holding import Held, hold_function, release
 from kmjax._runtime.operations import operation
 from kmjax._runtime.tiling import pairwise
 from kmjax._runtime.transforms import fixed
+from kmjax._tracing.calling import apply, scalar
 from kmjax.data.batches import Batch
-from kmjax.data.calling import apply, scalar
 from kmjax.kernel import Kernel
 from kmjax.kernels.criteria import is_smooth, require_characteristic, require_polya
 from kmjax.params.domains import POSITIVE, hyperparameter, unwrap

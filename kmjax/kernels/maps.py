@@ -11,12 +11,12 @@ import numpy as np
 
 from kmjax._runtime.holding import Held, hold_function, release
 from kmjax._runtime.precision import Wide, in_float64, is_wide
+from kmjax._tracing.calling import apply
+from kmjax._tracing.labels import has_integers, require_in_range
+from kmjax._tracing.thresholds import points_for
 from kmjax.algebra import Product, Sum
 from kmjax.data.batches import Batch, as_batch
-from kmjax.data.calling import apply
 from kmjax.data.fields import Retyped, Table, Unusable
-from kmjax.data.integers import has_integers, require_in_range
-from kmjax.data.thresholds import points_for
 from kmjax.kernel import Kernel, as_kernel
 from kmjax.params.printing import call
 from kmjax.plans.base import Plan, Traits, require_features

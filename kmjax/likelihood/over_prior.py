@@ -19,11 +19,11 @@ from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import epsilon, in_float64
 from kmjax._runtime.tiling import count, map_tiles, pairwise, take
 from kmjax._runtime.transforms import any_mapped, nan_unless, tangent_only
+from kmjax._tracing.calling import apply
 from kmjax.data.batches import Batch
-from kmjax.data.calling import apply
 from kmjax.data.fields import untyped
 from kmjax.data.points import holds_nan, plain
-from kmjax.fisher.model import LogDensity, Model, pin_log_density
+from kmjax.density.model import LogDensity, Model, pin_log_density
 from kmjax.kernel import Kernel, WithSetUp, on_plans
 from kmjax.likelihood.priors import Placed, Prior, Quadrature
 from kmjax.params.domains import reference

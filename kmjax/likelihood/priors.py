@@ -19,12 +19,12 @@ from kmjax._runtime.operations import float64_operation, operation
 from kmjax._runtime.precision import Wide, epsilon, floats, in_working_precision
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import tangent_only
-from kmjax.data.calling import apply, scalar
+from kmjax._tracing.calling import apply, scalar
 from kmjax.data.labels import require_same_index
 from kmjax.data.points import plain
-from kmjax.fisher.sources.base import reference_points
-from kmjax.fisher.sources.continuous import Continuous
-from kmjax.fisher.sources.discrete import Counts, Finite
+from kmjax.density.continuous import Continuous
+from kmjax.density.discrete import Counts, Finite
+from kmjax.density.source import reference_points
 from kmjax.params.domains import Domain, check_concrete, number, reference, unwrap
 
 _WINDOW = 4096  # This many consecutive counts serve as nodes.

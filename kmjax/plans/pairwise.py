@@ -9,11 +9,11 @@ from jax import Array
 from kmjax._linalg.near import uncancelled
 from kmjax._runtime.tiling import count, pairwise, take
 from kmjax._runtime.transforms import computed_once, nan_unless
+from kmjax._tracing.calling import apply, scalar
+from kmjax._tracing.labels import has_integers, overflows, require_in_range
+from kmjax._tracing.thresholds import points_for
 from kmjax.data.batches import Batch
-from kmjax.data.calling import apply, scalar
-from kmjax.data.integers import has_integers, overflows, require_in_range
 from kmjax.data.points import Points
-from kmjax.data.thresholds import points_for
 from kmjax.plans.base import Plan
 
 

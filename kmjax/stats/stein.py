@@ -15,11 +15,11 @@ from kmjax._runtime.holding import Held
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.tiling import count, map_tiles, pairwise, take
 from kmjax._runtime.transforms import computed_once, fixed
+from kmjax._tracing.thresholds import points_for
 from kmjax.data.batches import Batch
 from kmjax.data.fields import Table, is_field, untyped
 from kmjax.data.points import Points, coordinates, plain_floats, vectors
-from kmjax.data.thresholds import points_for
-from kmjax.fisher.model import LogDensity, Model, pin_log_density, require_support
+from kmjax.density.model import LogDensity, Model, pin_log_density, require_support
 from kmjax.kernel import Kernel, as_kernel, plan_of, replace_all
 from kmjax.kernels.tying import untied
 from kmjax.ops.derivatives import movable, require_smooth

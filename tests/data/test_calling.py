@@ -10,7 +10,7 @@ from jax.scipy import stats
 from numpy.testing import assert_allclose
 
 import kmjax as km
-from kmjax.data.calling import apply
+from kmjax._tracing.calling import apply
 
 PIXELS = np.array([[200, 3, 90], [255, 0, 17]], np.uint8)
 REAL = PIXELS.astype(float)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import kmjax as km
 from kmjax._runtime import policy
 from kmjax._runtime.holding import hold, pin
-from kmjax.fisher.model import Model
+from kmjax.density.model import Model
 from kmjax.fisher.scores import layouts, pairs
 from kmjax.fisher.scores.records import Dense, Factored
 from kmjax.fisher.scores.tracing import factored_scores

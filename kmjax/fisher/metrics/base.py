@@ -7,7 +7,7 @@ from jax import Array
 
 from kmjax._runtime.checks import Check
 from kmjax._runtime.precision import callers_type
-from kmjax.fisher.model import Model
+from kmjax.density.model import Model
 from kmjax.fisher.rows import Rows, Tile
 
 # A score with at least this share of round-off holds no information: it is redundant.

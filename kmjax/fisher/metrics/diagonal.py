@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from kmjax._runtime.transforms import safe_rsqrt, tangent_only
+from kmjax.density.model import Model
 from kmjax.fisher.metrics.base import REDUNDANT, Builder, Metric, Summary
-from kmjax.fisher.model import Model
 from kmjax.fisher.rows import Rows, Tile
 from kmjax.fisher.scores.blocks import Block
 from kmjax.fisher.scores.records import Dense, total

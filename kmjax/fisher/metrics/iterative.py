@@ -17,13 +17,13 @@ from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.tiling import count, map_tiles, sum_tiles, take
 from kmjax._runtime.transforms import fixed
 from kmjax.data.points import Points
+from kmjax.density.model import Model
+from kmjax.density.source import Measure
 from kmjax.fisher.metrics.base import Metric, Summary, most_lost
 from kmjax.fisher.metrics.kronecker import ByKronecker, Kronecker
-from kmjax.fisher.model import Model
 from kmjax.fisher.rows import Rows
 from kmjax.fisher.scores.records import Dense, Scores, total
 from kmjax.fisher.scores.scorer import Scorer, plain_blocks, plain_products
-from kmjax.fisher.sources.base import Measure
 
 # Vectors over the parameters: one (m, size) matrix for each leaf of theta.
 Vectors = list[Array]

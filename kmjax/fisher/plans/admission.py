@@ -12,11 +12,11 @@ from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import fixed, nan_unless
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
-from kmjax.fisher.model import require_support
+from kmjax.density.discrete import Finite
+from kmjax.density.model import require_support
+from kmjax.density.support import Support
 from kmjax.fisher.routes import Problem
 from kmjax.fisher.sources.conditional import ByRow
-from kmjax.fisher.sources.discrete import Finite
-from kmjax.fisher.sources.support import Support
 
 
 def points_of(problem: Problem, X: Batch) -> Points:

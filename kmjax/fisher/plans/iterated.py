@@ -7,10 +7,10 @@ from kmjax._runtime.checks import require_rows
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.tiling import count, map_tiles
 from kmjax.data.batches import Batch
+from kmjax.density.model import Model
 from kmjax.fisher.metrics import iterative
 from kmjax.fisher.metrics.base import most_lost
 from kmjax.fisher.metrics.iterative import Iterated, Vectors
-from kmjax.fisher.model import Model
 from kmjax.fisher.plans.large import Large, Solved
 from kmjax.fisher.scores.records import Dense, Scores
 from kmjax.fisher.scores.scorer import Kept, plain_products, room

@@ -16,7 +16,7 @@ from kmjax._runtime.precision import in_float32
 from kmjax._runtime.tiling import count, map_tiles
 from kmjax._runtime.transforms import nan_unless
 from kmjax.data.points import Points
-from kmjax.fisher.model import Model
+from kmjax.density.model import Model
 from kmjax.fisher.scores import pairs
 from kmjax.fisher.scores.blocks import Block
 from kmjax.fisher.scores.records import Dense, Factored, Record, Scores, total

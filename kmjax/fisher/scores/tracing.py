@@ -15,9 +15,9 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
 from kmjax._runtime.precision import floats
-from kmjax._runtime.programs import CALLS, bind, carried_operands, opened
+from kmjax._tracing.programs import CALLS, bind, carried_operands, opened
 from kmjax.data.points import Points
-from kmjax.fisher.model import Model
+from kmjax.density.model import Model
 from kmjax.fisher.scores.outers import Outer, settled
 from kmjax.fisher.scores.records import Dense, Factored, Scores
 from kmjax.fisher.scores.rules import Sum, Value, each, joined, terms_of

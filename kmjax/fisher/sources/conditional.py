@@ -14,15 +14,15 @@ from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import count, map_each, map_tiles, take
 from kmjax._runtime.transforms import concrete, fixed
+from kmjax._tracing.calling import apply
 from kmjax.data.batches import Batch, match
-from kmjax.data.calling import apply
 from kmjax.data.points import Points, plain
-from kmjax.fisher.model import Model
-from kmjax.fisher.sources.base import FromData, Located, Measure, Source, read_data
-from kmjax.fisher.sources.composite import alone, as_support
-from kmjax.fisher.sources.discrete import Counts, Finite, summed
+from kmjax.density.composite import alone, as_support
+from kmjax.density.discrete import Counts, Finite, summed
+from kmjax.density.model import Model
+from kmjax.density.source import FromData, Located, Measure, Source, read_data
+from kmjax.density.support import Integrand, Placement, Support, Weighed, pooled
 from kmjax.fisher.sources.sampled import MOST_DRAWS, Sampled, sampled_measure
-from kmjax.fisher.sources.support import Integrand, Placement, Support, Weighed, pooled
 from kmjax.params.domains import reference
 from kmjax.params.printing import show
 

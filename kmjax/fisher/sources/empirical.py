@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from kmjax._runtime.holding import Held, release
 from kmjax._runtime.tiling import count, take
 from kmjax.data.batches import Batch
-from kmjax.fisher.model import Model
-from kmjax.fisher.sources.base import FromData, Located, Measure, read_data
+from kmjax.density.model import Model
+from kmjax.density.source import FromData, Located, Measure, read_data
 from kmjax.params.domains import reference
 
 

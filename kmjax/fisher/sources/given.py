@@ -10,10 +10,10 @@ from jax import Array
 
 from kmjax._runtime.holding import Held, pin, release
 from kmjax._runtime.operations import operation
-from kmjax.data.calling import apply
+from kmjax._tracing.calling import apply
 from kmjax.data.labels import require_unlabelled
-from kmjax.fisher.model import Model
-from kmjax.fisher.sources.base import Source
+from kmjax.density.model import Model
+from kmjax.density.source import Source
 from kmjax.params.domains import is_numbers, reference, unwrap
 from kmjax.params.printing import call
 

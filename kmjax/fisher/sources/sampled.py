@@ -16,8 +16,8 @@ from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.tiling import map_tiles, sum_tiles, take
 from kmjax._runtime.transforms import fixed, tangent_only
 from kmjax.data.points import Points
-from kmjax.fisher.model import Model, call_on_point
-from kmjax.fisher.sources.base import Located, Measure, Source
+from kmjax.density.model import Model, call_on_point
+from kmjax.density.source import Located, Measure, Source
 from kmjax.params.domains import reference
 
 # A draw is made from its index, which is a 32-bit integer.

@@ -14,11 +14,11 @@ from kmjax._runtime.holding import PyTree, decode
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.precision import Wide, in_working_precision
 from kmjax._runtime.tiling import take
+from kmjax._tracing.thresholds import on_thresholds
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
-from kmjax.data.thresholds import on_thresholds
-from kmjax.fisher.model import Model
-from kmjax.fisher.sources.base import Located, Measure, Source
+from kmjax.density.model import Model
+from kmjax.density.source import Located, Measure, Source
 from kmjax.params.printing import construction
 
 # A location is often a parameter, so this many entries of theta are places to look for a spike.
@@ -151,7 +151,7 @@ def _locate(support: Support, model: Model) -> Located:
 
 
 def _union(first: Any, second: Any) -> Support:
-    from kmjax.fisher.sources.composite import Union  # Its class derives from Support.
+    from kmjax.density.composite import Union  # Its class derives from Support.
 
     return Union.of(first, second)
 

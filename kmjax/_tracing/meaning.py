@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from kmjax._runtime.programs import JAX_FOLDER
+from kmjax._tracing.programs import JAX_FOLDER
 
 # On integers these wrap, and on booleans they saturate. `or` is also the sum of booleans.
 _PRODUCTS = {

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kmjax.learn.curvature import (
+from kmjax.fit.curvature import (
     FEW,
     LONGEST_PROBE,
     LimitedMetric,
@@ -21,8 +21,8 @@ from kmjax.learn.curvature import (
     Surveyor,
     round_off,
 )
-from kmjax.learn.kinks import across_kinks
-from kmjax.learn.search import TRIALS, Landscape, Point, line_search
+from kmjax.fit.kinks import across_kinks
+from kmjax.fit.search import TRIALS, Landscape, Point, line_search
 
 # The most doubtful directions that are walked along one by one. Each costs some 20 evaluations.
 _WALKS = 32

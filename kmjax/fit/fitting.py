@@ -14,13 +14,13 @@ from tqdm import tqdm
 from kmjax._runtime.progress import progress_bar
 from kmjax._runtime.tiling import count
 from kmjax.data.batches import as_batch
+from kmjax.fit.curvature import FEW
+from kmjax.fit.descent import Descent, QuasiNewton, Stop, with_given_steps
+from kmjax.fit.free import split
+from kmjax.fit.loss import Loss
+from kmjax.fit.problem import Problem, Space
+from kmjax.fit.search import Point
 from kmjax.kernel import Kernel
-from kmjax.learn.curvature import FEW
-from kmjax.learn.descent import Descent, QuasiNewton, Stop, with_given_steps
-from kmjax.learn.free import split
-from kmjax.learn.loss import Loss
-from kmjax.learn.problem import Problem, Space
-from kmjax.learn.search import Point
 from kmjax.params.domains import is_numbers
 
 # For each start, the arrays that hold its untrained values, and its free vector.

@@ -14,8 +14,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from kmjax._runtime.fingerprints import is_library_file
-from kmjax._runtime.programs import JAX_FOLDER, KMJAX_FOLDER, equations, file_of
-from kmjax.data.meaning import constants_of, is_cast, small_constants
+from kmjax._tracing.meaning import constants_of, is_cast, small_constants
+from kmjax._tracing.programs import JAX_FOLDER, KMJAX_FOLDER, equations, file_of
 
 _ARITHMETIC_FOLDERS = tuple(os.path.join(JAX_FOLDER, "_src", name, "") for name in ("numpy", "lax"))
 # A constant below the first size or above the second guards against rounding or overflow, and so

@@ -14,7 +14,7 @@ from kmjax._runtime.tiling import count
 from kmjax.data.batches import Batch, as_batch, match
 from kmjax.data.points import Points
 from kmjax.data.streams import Stream, survey
-from kmjax.fisher.model import Model
+from kmjax.density.model import Model
 
 # What `Source.locate` has found, which only the same source reads, or None if it took no search.
 Located = Wide[Any] | None

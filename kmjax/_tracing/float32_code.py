@@ -14,8 +14,8 @@ from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from kmjax._runtime.fingerprints import is_library_file
-from kmjax._runtime.programs import bind, equations
-from kmjax.data.comparisons import is_users_step
+from kmjax._tracing.comparisons import is_users_step
+from kmjax._tracing.programs import bind, equations
 
 # The name under which a trace holds the steps of such code.
 SCOPE = "kmjax_float32"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmjax.learn.search import Landscape, Point
+from kmjax.fit.search import Landscape, Point
 
 # Up to this many parameters, a fit measures the whole Hessian and works in float64.
 FEW = 1024

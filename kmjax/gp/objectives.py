@@ -11,10 +11,10 @@ from kmjax._runtime.checks import require
 from kmjax._runtime.precision import epsilon
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.labels import require_same_index
+from kmjax.gp.methods import Method, as_method, build_system, by_method
+from kmjax.gp.observations import as_observations, as_targets, columns, targets
+from kmjax.gp.systems import embed_finite, tiled_gram
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans, on_plans
-from kmjax.learn.methods import Method, as_method, build_system, by_method
-from kmjax.learn.observations import as_observations, as_targets, columns, targets
-from kmjax.learn.systems import embed_finite, tiled_gram
 from kmjax.ops.products import feature_count
 from kmjax.ops.solving import Iterative
 from kmjax.plans.base import Plan

@@ -17,10 +17,10 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
 from kmjax._runtime.checks import require
 from kmjax._runtime.precision import USE_X64, float_type, is_single
-from kmjax._runtime.programs import CALLS, bind, carried_operands, equations, opened, rows_per_pass
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import any_mapped
-from kmjax.data.meaning import ARITHMETIC
+from kmjax._tracing.meaning import ARITHMETIC
+from kmjax._tracing.programs import CALLS, bind, carried_operands, equations, opened, rows_per_pass
 from kmjax.data.points import Points
 
 _LOOK_UPS = {"gather", "dynamic_slice"}

@@ -24,13 +24,13 @@ from jax.flatten_util import ravel_pytree
 from kmjax._runtime.checks import collect
 from kmjax._runtime.island import on_island
 from kmjax._runtime.precision import float_type, rounded_to
-from kmjax._runtime.programs import equations
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import fixed
+from kmjax._tracing.comparisons import Value, behind, comparisons, evaluate
+from kmjax._tracing.float32_code import runs_in_float32
+from kmjax._tracing.programs import equations
 from kmjax.data.batches import Batch
-from kmjax.data.comparisons import Value, behind, comparisons, evaluate
 from kmjax.data.fields import is_retyped, origins_of
-from kmjax.data.float32_code import runs_in_float32
 from kmjax.data.points import Points, plain, require_fits_float32
 
 # The type to which each part was rounded. An exact part has None.

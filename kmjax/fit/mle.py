@@ -17,12 +17,12 @@ from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import count, map_tiles, stack_tiles
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.points import Points, holds_nan
-from kmjax.fisher.model import LogDensity, Model, pin_log_density, require_support
-from kmjax.learn.curvature import FEW
-from kmjax.learn.fitting import Fit, generator, minimise, starting_points
-from kmjax.learn.free import to_natural, unravel
-from kmjax.learn.problem import Problem, Space
-from kmjax.learn.search import Point
+from kmjax.density.model import LogDensity, Model, pin_log_density, require_support
+from kmjax.fit.curvature import FEW
+from kmjax.fit.fitting import Fit, generator, minimise, starting_points
+from kmjax.fit.free import to_natural, unravel
+from kmjax.fit.problem import Problem, Space
+from kmjax.fit.search import Point
 from kmjax.params.domains import unwrap
 
 # The most positions that share one pass over the sample. Their products with it are then one

@@ -20,9 +20,9 @@ from kmjax._runtime.transforms import fixed, tangent_only
 from kmjax.data.batches import Batch
 from kmjax.data.fields import untyped
 from kmjax.data.points import Points, coarsest_type, holds_nan, plain, vectors
-from kmjax.fisher.model import Model
-from kmjax.fisher.sources.base import Located, Measure, reference_points
-from kmjax.fisher.sources.support import (
+from kmjax.density.model import Model
+from kmjax.density.source import Located, Measure, reference_points
+from kmjax.density.support import (
     PANELS,
     Atoms,
     Integrand,

@@ -20,9 +20,9 @@ from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import fixed
 from kmjax.data.batches import Batch, match
 from kmjax.data.points import Points, holds_nan
-from kmjax.fisher.sources.continuous import Continuous
-from kmjax.fisher.sources.discrete import Counts, Finite
-from kmjax.fisher.sources.support import Integrand, Placement, Support, Weighed, from_rule, pooled
+from kmjax.density.continuous import Continuous
+from kmjax.density.discrete import Counts, Finite
+from kmjax.density.support import Integrand, Placement, Support, Weighed, from_rule, pooled
 from kmjax.params.printing import show
 
 # Beside another part that needs a rule, counts are listed up to here. Mass beyond is an error.

@@ -15,7 +15,8 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from kmjax._runtime.precision import rounded_to
-from kmjax._runtime.programs import (
+from kmjax._runtime.transforms import fixed
+from kmjax._tracing.programs import (
     CALLS,
     JAX_FOLDER,
     KMJAX_FOLDER,
@@ -27,7 +28,6 @@ from kmjax._runtime.programs import (
     file_of,
     opened,
 )
-from kmjax._runtime.transforms import fixed
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to", "sign"}
 # These steps give no numbers but those of their first operand. The copies give all of them.

@@ -14,10 +14,10 @@ from kmjax._runtime.limits import positive_integer, require_memory
 from kmjax._runtime.precision import Wide, in_working_precision, with_all_digits
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax.data.batches import Batch, as_batch, match
+from kmjax.gp.methods import Method, as_method, build_system, by_method
+from kmjax.gp.observations import as_observations, columns, targets
+from kmjax.gp.systems import TOLERANCE, FeaturePredictor, Predictor
 from kmjax.kernel import Kernel, as_kernel, set_up
-from kmjax.learn.methods import Method, as_method, build_system, by_method
-from kmjax.learn.observations import as_observations, columns, targets
-from kmjax.learn.systems import TOLERANCE, FeaturePredictor, Predictor
 from kmjax.ops.solving import Iterative, unconverged
 from kmjax.plans.base import Embedding, Plan
 

@@ -10,8 +10,8 @@ from jax import Array
 from kmjax._linalg.krylov import Preconditioner
 from kmjax._runtime.tiling import map_tiles
 from kmjax.data.batches import Batch
+from kmjax.gp.systems import TOLERANCE, Dense, Features, Predictor, System, embed_finite
 from kmjax.kernel import on_float64_plans, on_plans
-from kmjax.learn.systems import TOLERANCE, Dense, Features, Predictor, System, embed_finite
 from kmjax.ops.products import feature_count, multiply
 from kmjax.ops.solving import Iterative, MatrixFree, noise_vector
 from kmjax.plans.base import Embedding, Plan

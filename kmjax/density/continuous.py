@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from kmjax._integrate.cubature import box_rule
-from kmjax._integrate.kinks import kink_flow
+from kmjax._integrate.kink_flow import kink_flow
 from kmjax._integrate.quadrature import interval_rule
 from kmjax._integrate.refinement import Rule
 from kmjax._integrate.spikes import MOST_SPIKES, find_spikes
@@ -22,7 +22,7 @@ from kmjax._runtime.transforms import any_mapped, fixed, tangent_only
 from kmjax.data.batches import Batch
 from kmjax.data.fields import untyped
 from kmjax.data.points import Points, coarsest_type
-from kmjax.fisher.sources.support import PANELS, Integrand, Placement, Support, Weighed, from_rule
+from kmjax.density.support import PANELS, Integrand, Placement, Support, Weighed, from_rule
 from kmjax.params.domains import reference
 
 Function = Callable[[Array], Array]

@@ -16,15 +16,15 @@ from kmjax._runtime.holding import Held, PyTree, decode, pin_function, release
 from kmjax._runtime.operations import operation_in
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Keeps16Bits, epsilon, floats, is_16_bit, rounded
-from kmjax._runtime.programs import rows_per_pass
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import any_mapped, fixed, nan_unless
+from kmjax._tracing.calling import apply, scalar
+from kmjax._tracing.labels import require_in_range
+from kmjax._tracing.programs import rows_per_pass
+from kmjax._tracing.thresholds import points_for
 from kmjax.data.batches import Batch, Padded, as_batch, is_padded
-from kmjax.data.calling import apply, scalar
 from kmjax.data.fields import untyped
-from kmjax.data.integers import require_in_range
 from kmjax.data.points import Points, holds_nan
-from kmjax.data.thresholds import points_for
 from kmjax.params.domains import parameters, require_domains, unwrap
 
 # Up to this many parameters, plain scores in float64 are quickest to compile and quick to run.

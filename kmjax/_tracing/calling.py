@@ -13,12 +13,12 @@ from jax import Array
 from kmjax._runtime.fingerprints import mentions
 from kmjax._runtime.island import on_island
 from kmjax._runtime.precision import float_type, in_float32, in_working_precision
+from kmjax._tracing.float32_code import SCOPE, needs_float32
+from kmjax._tracing.meaning import is_same_work, may_wrap, negates_bits
+from kmjax._tracing.widths import depends_on_width, hands_on
 from kmjax.data.batches import Padded
 from kmjax.data.fields import is_retyped, untyped
-from kmjax.data.float32_code import SCOPE, needs_float32
-from kmjax.data.meaning import is_same_work, may_wrap, negates_bits
 from kmjax.data.points import Points
-from kmjax.data.widths import depends_on_width, hands_on
 
 T = TypeVar("T")
 Types = dict[int, np.dtype]  # the type in which to pass a leaf of the points, by its position

@@ -12,9 +12,7 @@ from jax import Array
 
 from kmjax._runtime.operations import operation_in
 from kmjax._runtime.precision import Wide, float_type, rounded, to_device, with_all_digits
-from kmjax.kernel import Kernel
-from kmjax.kernels.digits import renew_digits
-from kmjax.learn.free import (
+from kmjax.fit.free import (
     MARGIN,
     bounds,
     free_shape,
@@ -25,7 +23,9 @@ from kmjax.learn.free import (
     unravel,
     without_pinned,
 )
-from kmjax.learn.search import Axes, Point
+from kmjax.fit.search import Axes, Point
+from kmjax.kernel import Kernel
+from kmjax.kernels.digits import renew_digits
 from kmjax.params.domains import Leaf, leaves
 
 

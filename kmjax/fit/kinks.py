@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kmjax.learn.search import Landscape, Point, line_search
+from kmjax.fit.search import Landscape, Point, line_search
 
 # Gradients have cancelled once their blend is this share of their size.
 _CANCELLED = 1e-8

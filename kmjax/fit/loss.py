@@ -18,18 +18,18 @@ from kmjax._runtime.island import on_island
 from kmjax._runtime.operations import operation, operation_in
 from kmjax._runtime.precision import Wide, in_float64, in_working_precision, to_device
 from kmjax._runtime.tiling import count, take
+from kmjax._tracing.calling import apply, scalar
+from kmjax._tracing.float32_code import runs_in_float32
+from kmjax._tracing.labels import has_integers, overflows
+from kmjax._tracing.thresholds import moved_leaves, with_leaves
 from kmjax.data.batches import Batch
-from kmjax.data.calling import apply, scalar
 from kmjax.data.fields import Table, is_field, is_retyped, untyped
-from kmjax.data.float32_code import runs_in_float32
-from kmjax.data.integers import has_integers, overflows
 from kmjax.data.points import Points, plain
-from kmjax.data.thresholds import moved_leaves, with_leaves
-from kmjax.learn.descent import Propose
-from kmjax.learn.free import to_natural, unravel
-from kmjax.learn.optimizers import adapted, holds
-from kmjax.learn.problem import Problem, Space
-from kmjax.learn.search import Point
+from kmjax.fit.descent import Propose
+from kmjax.fit.free import to_natural, unravel
+from kmjax.fit.optimizers import adapted, holds
+from kmjax.fit.problem import Problem, Space
+from kmjax.fit.search import Point
 from kmjax.params.domains import unwrap
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from kmjax.learn.free import (
+from kmjax.fit.free import (
     bounds,
     free_leaf,
     map_trained,
@@ -19,7 +19,7 @@ from kmjax.learn.free import (
     to_natural,
     within_reach,
 )
-from kmjax.learn.optimizers import adapted
+from kmjax.fit.optimizers import adapted
 from kmjax.params.domains import Leaf
 
 

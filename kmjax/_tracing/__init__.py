@@ -1,0 +1,1 @@
+"""A user's function: its trace, its key, its replay in wider types, and its labels."""

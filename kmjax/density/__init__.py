@@ -1,0 +1,1 @@
+"""A model and its supports: a log-density at one theta, and the sets that hold its mass."""

@@ -1,0 +1,6 @@
+"""Gaussian processes: the objectives that learn a kernel, and the posteriors that predict."""
+
+from kmjax.gp.objectives import alignment, leave_one_out, log_marginal_likelihood
+from kmjax.gp.regression import regress
+
+__all__ = ["alignment", "leave_one_out", "log_marginal_likelihood", "regress"]
