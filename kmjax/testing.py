@@ -12,7 +12,7 @@ from jax import Array
 from kmjax._runtime.precision import Wide, epsilon, float_type, in_working_precision
 from kmjax._runtime.tiling import count, take
 from kmjax.data.batches import as_batch
-from kmjax.data.fields import is_field, untyped
+from kmjax.data.fields import is_field, without_origins
 from kmjax.kernel import Kernel, as_kernel, replace_all, traits_of
 from kmjax.ops.dense import diag, distance, features, gram
 from kmjax.params.domains import Leaf, leaves
@@ -63,7 +63,7 @@ def check_kernel(k: Kernel, X: Any, *, gradients: bool = True) -> None:
         F = np.asarray(features(k, X), float)
         agree(F @ F.T, K, scale, "The features differ from the Gram matrix")
 
-    if any(map(is_field, jax.tree.leaves(untyped(X), is_leaf=is_field))):
+    if any(map(is_field, jax.tree.leaves(without_origins(X), is_leaf=is_field))):
         # The row of a data frame exists only as a batch of one.
         one = lambda x: jax.tree.map(lambda leaf: leaf[None], x)
         entry: Any = lambda k, s, t: gram(k, one(s), one(t))[0, 0]

@@ -13,7 +13,7 @@ from jax import Array
 from kmjax._runtime.policy import policy
 from kmjax._runtime.precision import epsilon, is_single
 from kmjax._runtime.tiling import count, pairwise, take
-from kmjax._runtime.transforms import any_mapped, computed_once, fixed, with_derivatives_of
+from kmjax._runtime.transforms import any_mapped, computed_once, detached, with_derivatives_of
 
 DIRECT_DIMENSIONS = 8  # up to here, direct differences cost no more than writing the result
 _SMALL = 2**19  # below this n x m x d, the matmul does not repay its compile time
@@ -81,11 +81,11 @@ def squared_distances(
     (n, dim), m = A.high.shape, len(B.high)
     if n * m * dim <= _SMALL or min(n, m) < _FEW_POINTS:
         return reduce_coordinates(_scaled_square, A, B, scale)
-    square = _Square.of(*fixed((A, B, scale)), same=A is B)
+    square = _Square.of(*detached((A, B, scale)), same=A is B)
     unsafe = jnp.asarray(True)
     if profile is not None:
         worst = square.roundoff * (_largest(square.a2) + _largest(square.b2))
-        peak, fallen = fixed(profile(worst * jnp.arange(2)))
+        peak, fallen = detached(profile(worst * jnp.arange(2)))
         unsafe = any_mapped(~(peak - fallen <= _tolerance() * peak))
     if dim <= DIRECT_DIMENSIONS:
         value = reduce_coordinates(_scaled_square, square.A, square.B, square.scale)
@@ -117,7 +117,7 @@ class _Square(NamedTuple):
 
     @staticmethod
     def of(A: Coordinates, B: Coordinates, scale: Array, same: bool = False) -> "_Square":
-        sample = fixed(B.high)[:: -(-len(B.high) // _CENTRE_POINTS)]
+        sample = detached(B.high)[:: -(-len(B.high) // _CENTRE_POINTS)]
         mean, info = jnp.where(jnp.isfinite(sample), sample, 0).mean(0), jnp.finfo(sample.dtype)
         # Rounding the mean stops XLA from fusing its division into only some of its uses.
         centre = Coordinates(jax.lax.reduce_precision(mean, info.nexp, info.nmant - 1))

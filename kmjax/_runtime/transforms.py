@@ -28,7 +28,7 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def fixed(tree: T) -> T:
+def detached(tree: T) -> T:
     """`tree` without derivatives. Leaves that are not traced stay the objects that they are."""
     stop = lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
     return jax.tree.map(stop, tree)

@@ -17,7 +17,7 @@ from kmjax._tracing.float32_code import SCOPE, needs_float32
 from kmjax._tracing.meaning import is_same_work, may_wrap, negates_bits
 from kmjax._tracing.widths import depends_on_width, hands_on
 from kmjax.data.batches import Padded
-from kmjax.data.fields import is_retyped, untyped
+from kmjax.data.fields import is_retyped, without_origins
 from kmjax.data.points import Points
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class _Call:
 
     def __init__(self, fn: Callable[..., Any], given: tuple[Any, ...], points: Points, kept: Types):
         self.fn, self.given, self.kept = fn, given, kept
-        points = untyped(points)
+        points = without_origins(points)
         is_padded = lambda x: isinstance(x, Padded)
         with_flags = lambda x: Padded(x.values, x.mask.astype(bool)) if is_padded(x) else x
         points = jax.tree.map(with_flags, points, is_leaf=is_padded)

@@ -15,7 +15,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from kmjax._runtime.precision import rounded_to
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import detached
 from kmjax._tracing.programs import (
     CALLS,
     JAX_FOLDER,
@@ -235,6 +235,6 @@ def evaluate(wanted: Sequence[Value], inputs: Sequence[Array], in_float32: bool)
             run = _in_float32 if is_rounded else bind
             x = results(run, value.source, value.operands)[value.result]
         else:
-            x = fixed(inputs[value.source] if value.parts else value.source)
+            x = detached(inputs[value.source] if value.parts else value.source)
         known[value] = rounded_to(jnp.asarray(x, value.aval.dtype), np.float32) if is_rounded else x
     return [jnp.asarray(known[value], value.aval.dtype) for value in wanted]

@@ -25,13 +25,13 @@ from kmjax._runtime.checks import collect
 from kmjax._runtime.island import on_island
 from kmjax._runtime.precision import float_type, rounded_to
 from kmjax._runtime.tiling import count, take
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import detached
 from kmjax._tracing.comparisons import Value, behind, comparisons, evaluate
 from kmjax._tracing.float32_code import runs_in_float32
 from kmjax._tracing.programs import equations
 from kmjax.data.batches import Batch
 from kmjax.data.fields import is_retyped, origins_of
-from kmjax.data.points import Points, plain, require_fits_float32
+from kmjax.data.points import Points, as_points, require_fits_float32
 
 # The type to which each part was rounded. An exact part has None.
 _Origins = dict[int, np.dtype | None]
@@ -192,7 +192,7 @@ def _moved(tests: list[Value], part: int, origins: _Origins, leaves: list[Array]
     loose = [y for y in values if not y.parts and is_loose(y)]
     rest = [y for y in values if not y.parts and not is_loose(y)]
     is_entrywise = _is_entrywise(tests, x.shape)
-    size = jnp.abs(fixed(x))
+    size = jnp.abs(detached(x))
     best = jnp.full_like(size, jnp.inf)
     for group in own, loose, rest:
         few = [y for y in group if y.aval.size <= _FEW_ENTRIES]
@@ -204,7 +204,7 @@ def _moved(tests: list[Value], part: int, origins: _Origins, leaves: list[Array]
         ties = functools.partial(_ties, size, origin=origin, is_loose=group is loose)
         found = _nearest(size, ties, [sizes[y] for y in few + large], [sizes[y] for y in searched])
         best = jnp.where(jnp.isfinite(best), best, found)
-    return x + jnp.where(jnp.isfinite(best), jnp.sign(fixed(x)) * (best - size), 0)
+    return x + jnp.where(jnp.isfinite(best), jnp.sign(detached(x)) * (best - size), 0)
 
 
 def _movable(X: Batch) -> _Origins:
@@ -253,10 +253,10 @@ def on_thresholds(fn: Callable[[Batch], Any], X: Batch) -> Batch:
 
 
 def points_for(fn: Callable[[Points], Any], X: Batch) -> Points:
-    """`plain(X)` for a function of one point, with each point kept on its thresholds."""
+    """`as_points(X)` for a function of one point, with each point kept on its thresholds."""
     if not count(X) or not _movable(X):
-        return plain(X)
-    program = _trace(lambda row: fn(take(plain(take(row, None)), 0)), take(X, 0))
+        return as_points(X)
+    program = _trace(lambda row: fn(take(as_points(take(row, None)), 0)), take(X, 0))
     if on_island.value and runs_in_float32(equations(program.jaxpr)):
         require_fits_float32(X)
-    return plain(jax.vmap(lambda row: with_leaves(row, _moves(program, row)))(X))
+    return as_points(jax.vmap(lambda row: with_leaves(row, _moves(program, row)))(X))

@@ -177,7 +177,7 @@ def is_retyped(x: Any) -> bool:
     return isinstance(x, Retyped)
 
 
-def untyped(tree: Any) -> Any:
+def without_origins(tree: Any) -> Any:
     """`tree` with the value of each `Retyped` in its place."""
     return jax.tree.map(lambda x: x.value if is_retyped(x) else x, tree, is_leaf=is_retyped)
 
@@ -196,7 +196,7 @@ def origins_of(field: Any) -> tuple[np.dtype, ...]:
 def standing_for(value: Any, *fields: Any) -> Any:
     """An array or a `Wide` that holds the numbers of `fields`, `Retyped` if theirs were others."""
     origins = tuple(dict.fromkeys(dtype for field in fields for dtype in origins_of(field)))
-    return value if origins == origins_of(value) else Retyped(untyped(value), origins)
+    return value if origins == origins_of(value) else Retyped(without_origins(value), origins)
 
 
 def _narrowed(array: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from kmjax._runtime.precision import (
     rounded_to,
 )
 from kmjax.data.batches import Batch, Padded
-from kmjax.data.fields import Retyped, Table, Unusable, is_field, origins_of, untyped
+from kmjax.data.fields import Retyped, Table, Unusable, is_field, origins_of, without_origins
 
 # A batch whose fields are arrays, bare or `Retyped`, or one point of such a batch.
 Points = Any
@@ -124,7 +124,7 @@ def _in_place_of(field: Any, array: Array) -> Array | Retyped:
     return array if origins == (held(array.dtype),) else Retyped(array, origins)
 
 
-def plain(X: Batch) -> Points:
+def as_points(X: Batch) -> Points:
     """The batch as a pytree of arrays, for `calling.apply`. Call it once, in `embed`."""
 
     def bare(field: Any) -> Array:
@@ -132,16 +132,16 @@ def plain(X: Batch) -> Points:
         if low is not None and is_single():
             _require_resolved(high, low)
         if isinstance(field, Table) and (whole := _whole_type(field)) is not None:
-            return field.join([block.astype(whole) for block in untyped(field.blocks)])
-        return high if is_field(value := untyped(field)) else value
+            return field.join([block.astype(whole) for block in without_origins(field.blocks)])
+        return high if is_field(value := without_origins(field)) else value
 
     return jax.tree.map(lambda field: _in_place_of(field, bare(field)), X, is_leaf=is_field)
 
 
-def plain_floats(X: Batch) -> Points:
-    """`plain`, with integers and booleans as floats, in which to differentiate."""
-    real = lambda x: _in_place_of(x, floats(untyped(x)))
-    return jax.tree.map(real, plain(X), is_leaf=is_field)
+def as_float_points(X: Batch) -> Points:
+    """`as_points`, with integers and booleans as floats, in which to differentiate."""
+    real = lambda x: _in_place_of(x, floats(without_origins(x)))
+    return jax.tree.map(real, as_points(X), is_leaf=is_field)
 
 
 def coarsest_type(*batches: Batch) -> np.dtype:

@@ -17,7 +17,7 @@ from jax import Array
 from kmjax._integrate.refinement import Rule
 from kmjax._runtime.holding import release
 from kmjax._runtime.tiling import count, take
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import detached
 from kmjax.data.batches import Batch, match
 from kmjax.data.points import Points, holds_nan
 from kmjax.density.continuous import Continuous
@@ -243,7 +243,7 @@ def _concatenate(trees: list[Any]) -> Any:
 
 def _first_outcome(cell: _Cell) -> Points:
     first = [part.points() if isinstance(part, Finite) else part.example() for part in cell.parts]
-    return jax.tree.unflatten(cell.shape, fixed(take(first, 0)))
+    return jax.tree.unflatten(cell.shape, detached(take(first, 0)))
 
 
 def _cast(y: Points, like: Points) -> Points:

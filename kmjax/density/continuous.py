@@ -18,9 +18,9 @@ from kmjax._integrate.spikes import MOST_SPIKES, find_spikes
 from kmjax._runtime.holding import Static, release
 from kmjax._runtime.precision import floats
 from kmjax._runtime.tiling import count
-from kmjax._runtime.transforms import any_mapped, fixed, tangent_only
+from kmjax._runtime.transforms import any_mapped, detached, tangent_only
 from kmjax.data.batches import Batch
-from kmjax.data.fields import untyped
+from kmjax.data.fields import without_origins
 from kmjax.data.points import Points, coarsest_type
 from kmjax.density.support import PANELS, Integrand, Placement, Support, Weighed, from_rule
 from kmjax.params.domains import reference
@@ -120,7 +120,7 @@ class Continuous(Support):
         def improve(state: tuple[Rule, Array, Array]) -> tuple[Rule, Array, Array]:
             rule, turn = attempt(state[1]), state[2]
             may_miss = (turn == 0) & (jnp.abs(rule.log_mass) > _UNIT_LOG_MASS)
-            search = lambda: fixed(find_spikes(scalar_log_f, rule))
+            search = lambda: detached(find_spikes(scalar_log_f, rule))
             spikes = jax.lax.cond(any_mapped(may_miss), search, lambda: no_spikes)
             return rule, jnp.where(may_miss, spikes, jnp.nan), turn + 1
 
@@ -147,13 +147,13 @@ class Continuous(Support):
 
         That probability either makes up the missing mass, or depends on theta.
         """
-        ends = fixed(jnp.stack(self.bounds))
+        ends = detached(jnp.stack(self.bounds))
         step = jnp.maximum(jnp.abs(ends) * jnp.finfo(ends.dtype).eps, 1e-100)
         inside = ends + jnp.array([1, -1]).reshape(2, *[1] * len(self.shape)) * step
-        at_ends, beside = fixed(f.log_probs(jnp.concatenate([ends, inside]))).reshape(2, 2)
+        at_ends, beside = detached(f.log_probs(jnp.concatenate([ends, inside]))).reshape(2, 2)
         jumps = jnp.isfinite(at_ends) & (at_ends <= 0) & ~(jnp.abs(at_ends - beside) < _LEAST_JUMP)
         total = jax.nn.logsumexp(jnp.append(jnp.where(jumps, at_ends, -jnp.inf), log_mass))
-        moves = jnp.any(jnp.abs(jnp.nan_to_num(fixed(jax.vmap(f.score)(ends)))) > 0, axis=1)
+        moves = jnp.any(jnp.abs(jnp.nan_to_num(detached(jax.vmap(f.score)(ends)))) > 0, axis=1)
         is_atom = (
             jumps
             & (jnp.abs(log_mass) > _UNIT_LOG_MASS)
@@ -166,7 +166,7 @@ class Continuous(Support):
         if jax.tree.leaves(self):
             nodes, log_weights = _moving_with_bounds(nodes, log_weights, *self.bounds)
         log_probs = f.log_probs(nodes)
-        peak = fixed(log_probs.max())
+        peak = detached(log_probs.max())
         log_mass = jax.nn.logsumexp(log_weights + (log_probs - peak))
         log_probs = log_probs - peak - log_mass
         weights = jnp.exp(log_weights + log_probs)
@@ -195,7 +195,7 @@ class Continuous(Support):
         # A point on a bound may have been rounded, and the bound not.
         dtype = coarsest_type(X)
         lower, upper = (bound.reshape(1, -1).astype(dtype) for bound in self.bounds)
-        rows = untyped(X).reshape(count(X), lower.size).astype(dtype)
+        rows = without_origins(X).reshape(count(X), lower.size).astype(dtype)
         return ((rows < lower) | (rows > upper)).any(1)
 
 

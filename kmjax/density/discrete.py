@@ -16,10 +16,10 @@ from kmjax._runtime.limits import require_memory
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import rounded_to
 from kmjax._runtime.tiling import count, map_tiles, take
-from kmjax._runtime.transforms import fixed, tangent_only
+from kmjax._runtime.transforms import detached, tangent_only
 from kmjax.data.batches import Batch
-from kmjax.data.fields import untyped
-from kmjax.data.points import Points, coarsest_type, holds_nan, plain, vectors
+from kmjax.data.fields import without_origins
+from kmjax.data.points import Points, as_points, coarsest_type, holds_nan, vectors
 from kmjax.density.model import Model
 from kmjax.density.source import Located, Measure, reference_points
 from kmjax.density.support import (
@@ -41,7 +41,7 @@ def summed(f: Integrand, nodes: Points) -> Weighed:
     """The model's own distribution on `nodes`."""
     logits = lambda nodes: map_tiles(f.log_probs, nodes, rows_per_tile(1))
     # An impossible node has no score, and even at zero weight would put NaN in the gradient.
-    values = fixed(logits(nodes))
+    values = detached(logits(nodes))
     possible = values != -jnp.inf
     nodes = take(nodes, jnp.where(possible, jnp.arange(len(values)), jnp.argmax(values)))
     values = jnp.where(possible, values + tangent_only(logits(nodes)), -jnp.inf)
@@ -80,14 +80,14 @@ class Finite(Atoms):
     def measure(self, model: Model, located: Located) -> Measure:
         nodes, weights, log_mass = summed(Integrand(model), model.points(self.example()))
         tile = lambda i: (take(nodes, i), weights[i])
-        return Measure(len(weights), tile, "exact", log_mass=fixed(log_mass), support=self)
+        return Measure(len(weights), tile, "exact", log_mass=detached(log_mass), support=self)
 
     def _nearest(self, X: Points) -> tuple[Array, Array]:
         """For each point, the first value that it equals when both are rounded, and whether any."""
         coarsest = coarsest_type(X, self.example())
 
         def rounded(batch: Batch) -> Array:
-            x = fixed(vectors(batch))
+            x = detached(vectors(batch))
             is_whole = (x % 1 == 0) & (x.dtype != coarsest)
             return jnp.where(is_whole, x, rounded_to(x, coarsest))
 
@@ -114,7 +114,7 @@ class Finite(Atoms):
         def snapped(x: Array, value: Array) -> Array:
             if not jnp.issubdtype(x.dtype, jnp.floating):
                 return x
-            move = fixed(value[index].reshape(x.shape) - x)
+            move = detached(value[index].reshape(x.shape) - x)
             return x + jnp.where(found.reshape(-1, *[1] * (x.ndim - 1)) & jnp.isfinite(x), move, 0)
 
         leaves, structure = jax.tree.flatten(X)
@@ -126,7 +126,7 @@ class Finite(Atoms):
 
     def points(self) -> Points:
         """The values as bare arrays. This runs no check, so it may be called in a loop."""
-        return untyped(collect(lambda: plain(self.example()))[0])
+        return without_origins(collect(lambda: as_points(self.example()))[0])
 
 
 class Counts(Support):
@@ -136,7 +136,7 @@ class Counts(Support):
         return jnp.zeros(1, int)
 
     def excludes(self, X: Points) -> Array:
-        counts = untyped(X)
+        counts = without_origins(X)
         return ((counts < 0) | (counts % 1 > 0)).ravel()
 
     def rule(

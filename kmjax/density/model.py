@@ -17,13 +17,13 @@ from kmjax._runtime.operations import operation_in
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Keeps16Bits, epsilon, floats, is_16_bit, rounded
 from kmjax._runtime.tiling import count, map_tiles, take
-from kmjax._runtime.transforms import any_mapped, fixed, nan_unless
+from kmjax._runtime.transforms import any_mapped, detached, nan_unless
 from kmjax._tracing.calling import apply, scalar
 from kmjax._tracing.labels import require_in_range
 from kmjax._tracing.programs import rows_per_pass
 from kmjax._tracing.thresholds import points_for
 from kmjax.data.batches import Batch, Padded, as_batch, is_padded
-from kmjax.data.fields import untyped
+from kmjax.data.fields import without_origins
 from kmjax.data.points import Points, holds_nan
 from kmjax.params.domains import parameters, require_domains, unwrap
 
@@ -63,7 +63,7 @@ def call_on_point(
     except TypeError:
         if not (weights := list(filter(is_16_bit, jax.tree.leaves((fn, given))))):
             raise
-    is_real = jax.tree.map(eqx.is_inexact_array, untyped(point))
+    is_real = jax.tree.map(eqx.is_inexact_array, without_origins(point))
 
     def narrowed(*arguments: Any) -> T:
         cast = lambda x, flag: x.astype(weights[0].dtype) if flag else x
@@ -146,8 +146,8 @@ class Model(Keeps16Bits):
 
     def points(self, X: Batch) -> Points:
         """The batch as the log-density will see it, checked."""
-        X = self._with_safe_padding(points_for(fixed(self).log_prob, X))
-        require_in_range(fixed(self).log_prob, X, "the model's support")
+        X = self._with_safe_padding(points_for(detached(self).log_prob, X))
+        require_in_range(detached(self).log_prob, X, "the model's support")
         return X
 
     def _takes_as_indices(self, X: Points) -> bool:
@@ -178,7 +178,7 @@ class Model(Keeps16Bits):
             return refill(False)
         real = sum(x.mask.reshape(count(X), -1).sum(axis=1) for x in sequences)
         shortest = jnp.argmin(jnp.where(real > 0, real, jnp.max(real) + 1))
-        trial = fixed(self.scores(take(refill(False), shortest[None])))
+        trial = detached(self.scores(take(refill(False), shortest[None])))
         return refill(any_mapped(~(jnp.isfinite(trial[0]).all() & jnp.isfinite(trial[1]).all())))
 
 
@@ -189,10 +189,12 @@ def _log_prob(log_density: Held, theta: Held, parameters: PyTree, x: Points) -> 
     try:
         value = call_on_point(fn, x, given=(theta,))
     except (TypeError, IndexError, KeyError, ValueError) as error:
-        if _runs(lambda: fn(untyped(x), theta)) and not _runs(lambda: fn(theta, untyped(x))):
+        if _runs(lambda: fn(without_origins(x), theta)) and not _runs(
+            lambda: fn(theta, without_origins(x))
+        ):
             raise TypeError(f"{_CONTRACT}, but it runs only with them swapped.") from error
         raise
-    if getattr(untyped(x), "shape", None) == getattr(value, "shape", None) == (1,):
+    if getattr(without_origins(x), "shape", None) == getattr(value, "shape", None) == (1,):
         value = value[0]  # scikit-learn passes scalar points as a batch of one column.
     return scalar(value, "log_density", f"{_CONTRACT}: sum over its coordinates.")
 

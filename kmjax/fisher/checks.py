@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from kmjax._integrate.refinement import Rule
 from kmjax._runtime.checks import Check, report
 from kmjax._runtime.precision import is_single
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import detached
 from kmjax.density.source import Measure
 from kmjax.fisher.metrics.base import Summary
 from kmjax.fisher.routes import Problem
@@ -59,7 +59,7 @@ class Findings(NamedTuple):
 def examine(problem: Problem, measure: Measure, moments: Moments, summary: Summary) -> Findings:
     """The figures and the checks for an information that was summed over `measure`."""
     tile = measure.tile
-    measure = measure._replace(tile=lambda indices: fixed(tile(indices)))
+    measure = measure._replace(tile=lambda indices: detached(tile(indices)))
     error, checks = jnp.zeros(()), list[Check]()
     if measure.rule is not None:
         error, checks = _convergence(measure, summary.variances, problem.damping)

@@ -17,8 +17,8 @@ from kmjax._runtime.precision import in_working_precision
 from kmjax._runtime.tiling import take
 from kmjax._runtime.transforms import is_traced
 from kmjax.data.batches import as_batch
-from kmjax.data.fields import untyped
-from kmjax.data.points import Points, plain
+from kmjax.data.fields import without_origins
+from kmjax.data.points import Points, as_points
 from kmjax.density.composite import as_support, is_atom
 from kmjax.density.continuous import Continuous
 from kmjax.density.discrete import Counts, Finite
@@ -167,7 +167,7 @@ def _response(build: Build, theta: PyTree, x: tuple[Points, ...]) -> Any:
 
 @operation
 def _first_row(X: Any) -> Points:
-    return take(untyped(plain(X)), 0)
+    return take(without_origins(as_points(X)), 0)
 
 
 def from_numpyro(

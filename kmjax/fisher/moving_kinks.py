@@ -17,14 +17,14 @@ from kmjax._runtime.precision import Wide, in_float64, is_single
 from kmjax._runtime.tiling import sum_tiles
 from kmjax._runtime.transforms import (
     concrete,
-    fixed,
+    detached,
     is_traced,
     nan_unless,
     safe_rsqrt,
     tangent_only,
 )
 from kmjax.fisher.routes import Problem
-from kmjax.fisher.rows import Rows, scatter
+from kmjax.fisher.rows import Rows, hashed_noise
 
 T = TypeVar("T")
 
@@ -84,23 +84,23 @@ def _has_moving_kink(problem: Problem, rows: Rows) -> Array:
     normalised model the mean Hessian is minus the information. For any other, differences of the
     mean score give it. Both sides are applied to one vector, and compared for each parameter.
     """
-    model, measure = fixed(rows.model), rows.measure
+    model, measure = detached(rows.model), rows.measure
     theta, unravel = model.flat()
     length = measure.leading(min(_MOST_ROWS, _MOST_WORK // model.size))
 
     def means(fn: Any, number: int) -> Array:
         def term(indices: Array, real: Array) -> tuple[Array, Array]:
-            X, weights = fixed(measure.tile(indices))
+            X, weights = detached(measure.tile(indices))
             weights = jnp.where(real, weights, 0)
             return weights.sum(), jnp.tensordot(weights, jnp.nan_to_num(jax.vmap(fn)(X)), 1)
 
         like = jnp.zeros(()), jnp.zeros((number, model.size))
         total, sums = sum_tiles(term, like, length, rows._replace(factored=False).tile_rows)
-        return fixed(sums / total)
+        return detached(sums / total)
 
     score = lambda x, theta: jax.grad(lambda t: model.log_prob(x, unravel(t)))(theta)
     scales = safe_rsqrt(means(lambda x: score(x, theta)[None] ** 2, 1)[0])
-    direction = jnp.sign(scatter(jnp.arange(model.size))) * scales
+    direction = jnp.sign(hashed_noise(jnp.arange(model.size))) * scales
 
     def excess(x: Any) -> Array:
         s, pull = jax.vjp(functools.partial(score, x), theta)

@@ -14,7 +14,7 @@ from jax import Array
 from kmjax._runtime.checks import require
 from kmjax._runtime.operations import float64_operation, operation_in
 from kmjax._runtime.precision import Wide, in_working_precision, is_single
-from kmjax._runtime.transforms import branch, fixed, is_traced
+from kmjax._runtime.transforms import branch, detached, is_traced
 from kmjax.data.streams import gather
 from kmjax.density.model import SMALL, Model
 from kmjax.density.source import FromData, Located
@@ -38,8 +38,8 @@ _ROUNDED_THETA = (
 
 def work_out(problem: Problem) -> Wide[Information]:
     """The information of a problem. Its findings hold the checks, which have not been read."""
-    still, source = fixed(problem), problem.source
-    located = fixed(still.source.locate(still.model))
+    still, source = detached(problem), problem.source
+    located = detached(still.source.locate(still.model))
     builder, float64 = choose_route(still, located)
     if builder is None:
         return operation_in(float64, _given)(problem)
@@ -55,9 +55,9 @@ def work_out(problem: Problem) -> Wide[Information]:
         found, _ = branch(doubtful, lambda: examine_by(fallback), lambda: quick)
     # A log-density may close over traced values, which show only in the result.
     if is_traced((problem, found)):
-        moved, kink = operation_in(float64, _move)(problem, located, builder, fixed(found))
+        moved, kink = operation_in(float64, _move)(problem, located, builder, detached(found))
         if is_single() and is_traced(problem.model.theta) and problem.model.size <= SMALL:
-            _require_fine_theta(still.model, fixed(found))
+            _require_fine_theta(still.model, detached(found))
         return moved if kink is None else kink.guard(moved)
     return Wide(found.value._replace(metric=found.value.metric.settled()))
 

@@ -13,7 +13,7 @@ from kmjax._runtime.devices import device_count
 from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.precision import in_float32, in_working_precision
 from kmjax._runtime.tiling import map_each, sum_tiles, take
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import detached
 from kmjax.data.points import Points
 from kmjax.density.model import Model
 from kmjax.density.source import Measure
@@ -30,7 +30,7 @@ _GAINS = (0.7371, 0.5843)
 _DRIFT = 1e-6
 
 
-def scatter(indices: Array) -> Array:
+def hashed_noise(indices: Array) -> Array:
     """Numbers that look random, of mean 0 and variance 1. They compile far sooner than draws."""
     bits = indices.astype(jnp.uint32) + jnp.uint32(0x9E3779B1)
     for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
@@ -139,7 +139,7 @@ class Rows(NamedTuple):
         if number == length:
             return indices
         # The jitter keeps the stride from falling in step with the rows.
-        jitter = 0.5 + scatter(indices) / 12**0.5
+        jitter = 0.5 + hashed_noise(indices) / 12**0.5
         return jnp.minimum(((indices + jitter) * (length / number)).astype(int), length - 1)
 
     def roundoff(
@@ -154,7 +154,7 @@ class Rows(NamedTuple):
         weights = jnp.nan_to_num(self.measure.tile(indices)[1]) * self.measure.length / len(indices)
         seeded = lambda gain: view(self.tile(indices, gain=gain).scores)
         scores: Any
-        scores, noises = fixed(jax.vmap(seeded)(jnp.array([1, *_GAINS]))), []
+        scores, noises = detached(jax.vmap(seeded)(jnp.array([1, *_GAINS]))), []
         for record in scores:
             first, second = (take(record, 0).minus(take(record, i)) for i in (1, 2))
             squares = first.second_moment(weights) + second.second_moment(weights)
@@ -170,9 +170,9 @@ class Rows(NamedTuple):
         def weighted(rows: Rows, gain: Array | None = None, change: Array | None = None) -> Array:
             if change is not None:
                 theta, unravel = rows.model.flat()
-                moved = unravel(theta * (1 + change * scatter(jnp.arange(size))))
+                moved = unravel(theta * (1 + change * hashed_noise(jnp.arange(size))))
                 rows = rows._replace(model=rows.model.at(moved))
-            S = fixed(rows.tile(indices, gain=gain)).weighted * (length / len(indices)) ** 0.5
+            S = detached(rows.tile(indices, gain=gain)).weighted * (length / len(indices)) ** 0.5
             return jnp.where(jnp.isfinite(S), S, 0)
 
         plain = self._replace(factored=False, single=False)
@@ -232,4 +232,4 @@ class Rows(NamedTuple):
         if measure.kind != "exact" or measure.whole_length == measure.group_size:
             return [ones]
         groups = measure.whole_length // measure.group_size
-        return [ones, scatter((measure.first + indices) // measure.group_size) * groups**0.5]
+        return [ones, hashed_noise((measure.first + indices) // measure.group_size) * groups**0.5]

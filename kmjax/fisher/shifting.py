@@ -16,7 +16,7 @@ from kmjax._runtime.transforms import safe_rsqrt
 from kmjax.density.continuous import Continuous
 from kmjax.density.source import Measure
 from kmjax.fisher.routes import Problem
-from kmjax.fisher.rows import Rows, scatter
+from kmjax.fisher.rows import Rows, hashed_noise
 
 # The root mean square change that the step makes in the log-density.
 _STEP = 0.15
@@ -73,7 +73,7 @@ def _shift(problem: Problem, measure: Measure, variances: Array, length: int) ->
     theta, unravel = model.flat()
     # The damping keeps the step short in a parameter whose score is slight.
     sizes = jnp.where(variances > 0, variances + jnp.minimum(problem.damping, variances.mean()), 0)
-    direction = scatter(jnp.arange(model.size)) * safe_rsqrt(sizes * model.size)
+    direction = hashed_noise(jnp.arange(model.size)) * safe_rsqrt(sizes * model.size)
 
     def attempt(reach: Array, _: None) -> tuple[Array, _Shift]:
         def term(indices: Array, real: Array) -> Array:

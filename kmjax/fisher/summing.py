@@ -9,7 +9,7 @@ from jax import Array
 
 from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import fold_tiles
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import detached
 from kmjax.density.source import Measure
 from kmjax.fisher.checks import NO_ROW, Findings, Moments, examine
 from kmjax.fisher.metrics.base import Builder, Metric
@@ -57,7 +57,7 @@ def add(builder: Builder, rows: Rows, sums: Sums) -> Sums:
     rows = builder.rows(rows)
 
     def step(sums: Sums, indices: Array, real: Array) -> Sums:
-        tile, (means, bad_row) = fixed(rows.tile(indices, real)), sums.moments
+        tile, (means, bad_row) = detached(rows.tile(indices, real)), sums.moments
         weights = tile.weights * jnp.stack(rows.multipliers(indices))
         means += tile.scores.sums(weights.astype(np.float32 if rows.single else float))
         # A builder with a fallback doubts sums that are not finite, and the fallback finds the row.
@@ -78,7 +78,7 @@ def conclude(
     metric, summary = builder.finish(sums.state, rows, problem.damping, means)
     findings = examine(problem, rows.measure, sums.moments, summary)
     found = Information(metric, centre_of(problem, rows, lambda: means[0]), findings)
-    return fixed((Wide(found), summary.doubtful))
+    return detached((Wide(found), summary.doubtful))
 
 
 def centre_of(problem: Problem, rows: Rows, mean: Callable[[], Array]) -> Array | None:

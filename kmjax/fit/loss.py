@@ -23,8 +23,8 @@ from kmjax._tracing.float32_code import runs_in_float32
 from kmjax._tracing.labels import has_integers, overflows
 from kmjax._tracing.thresholds import moved_leaves, with_leaves
 from kmjax.data.batches import Batch
-from kmjax.data.fields import Table, is_field, is_retyped, untyped
-from kmjax.data.points import Points, plain
+from kmjax.data.fields import Table, is_field, is_retyped, without_origins
+from kmjax.data.points import Points, as_points
 from kmjax.fit.descent import Propose
 from kmjax.fit.free import to_natural, unravel
 from kmjax.fit.optimizers import adapted, holds
@@ -35,7 +35,7 @@ from kmjax.params.domains import unwrap
 
 def _bare(batch: Batch, named: bool) -> Points:
     """A batch as arrays. If `named`, its data frames stay whole."""
-    bare = lambda x: x if named and isinstance(x, Table) else plain(x)
+    bare = lambda x: x if named and isinstance(x, Table) else as_points(x)
     # Reading has narrowed NumPy's integers, and float64 work has room for them again.
     widened = lambda x: x.astype(int) if on_island.value and x.dtype == np.int32 else x
     return jax.tree.map(widened, jax.tree.map(bare, batch, is_leaf=is_field))
@@ -101,7 +101,7 @@ class Loss(Problem):
                 raise with_arrays from None
 
     def _arrays(self, batch: Batch) -> Any:
-        return untyped(operation_in(self.in_float64, _read)(batch, self._named).value)
+        return without_origins(operation_in(self.in_float64, _read)(batch, self._named).value)
 
     def _compile(self) -> None:
         within: Callable[..., Any] = in_float64 if self.in_float64 else lambda fn: fn

@@ -12,9 +12,9 @@ from kmjax._runtime.precision import floats, rounded
 from kmjax._runtime.tiling import count
 from kmjax._runtime.transforms import concrete
 from kmjax.data.batches import Batch, as_batch
-from kmjax.data.fields import is_field, untyped
+from kmjax.data.fields import is_field, without_origins
 from kmjax.data.labels import require_same_index
-from kmjax.data.points import plain
+from kmjax.data.points import as_points
 from kmjax.data.reading import to_array
 from kmjax.params.domains import unwrap
 
@@ -30,7 +30,7 @@ def as_targets(y: Any) -> Any:
 
 def targets(field: Any, X: Any) -> Array:
     """The targets as floats of shape (n,) or (n, c), checked against the batch `X`."""
-    y = floats(untyped(plain(field)))
+    y = floats(without_origins(as_points(field)))
     if y.ndim > 2 or len(y) != count(X) or not y.size:
         raise ValueError(
             f"y has shape {y.shape}, and X has {count(X)} points. y needs one row per point, "

@@ -9,7 +9,7 @@ import numpy as np
 
 from kmjax._runtime.precision import Wide
 from kmjax.data.batches import Batch, Padded
-from kmjax.data.fields import Retyped, Table, Unusable, untyped
+from kmjax.data.fields import Retyped, Table, Unusable, without_origins
 from kmjax.io.archive import Archive
 
 
@@ -62,7 +62,7 @@ def get_points(archive: Archive, name: str, convert: Callable[[np.ndarray], Any]
     """The batch that `put_points` stored, with each array converted."""
     if "kind" not in (facts := archive.facts(name)):
         field, origins = convert(archive.get(name)), tuple(map(jnp.dtype, facts.get("origins", ())))
-        return Retyped(untyped(field), origins) if origins else field
+        return Retyped(without_origins(field), origins) if origins else field
     labels = _as_label(facts.get("labels", []))
     parts = tuple(get_points(archive, f"{name}/{i}", convert) for i in range(len(labels)))
     builders: dict[str, Callable[[], Batch]] = {

@@ -13,7 +13,7 @@ from kmjax._linalg.special import magnitude
 from kmjax._runtime.holding import Held, hold_function, release
 from kmjax._runtime.operations import operation
 from kmjax._runtime.tiling import pairwise
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import detached
 from kmjax._tracing.calling import apply, scalar
 from kmjax.data.batches import Batch
 from kmjax.kernel import Kernel
@@ -79,7 +79,7 @@ class _Bochner(Stationary):
         return _one_number(self.psi, "psi", remedy)
 
     def embed(self, X: Batch) -> Any:
-        A, psi = super().embed(X), fixed(self)._function()
+        A, psi = super().embed(X), detached(self)._function()
         n, dim = A.high.shape
         require_characteristic(psi, dim)
         return A, Cusps(jnp.broadcast_to(~is_smooth(psi, dim), n).astype(A.high.dtype))
@@ -161,4 +161,4 @@ def _profile(g: Held) -> Callable[[Array], Array]:
 
 @operation
 def _check_polya(g: Held) -> None:
-    require_polya(_profile(fixed(g)))
+    require_polya(_profile(detached(g)))

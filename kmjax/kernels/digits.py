@@ -17,7 +17,7 @@ from jax.core import Tracer
 from kmjax._linalg.distances import Coordinates
 from kmjax._runtime.holding import Pinned, nodes, pin
 from kmjax._runtime.precision import in_float64, is_single, to_device, unrounded
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import detached
 from kmjax.data.fields import Unusable
 from kmjax.kernel import WithSetUp, replace_all
 from kmjax.params.domains import REFERENCE, Mark
@@ -140,7 +140,7 @@ def with_digits_from(tree: T, wide: Callable[[], list[Array]]) -> T:
     def split(highs: list[Array]) -> list[Array]:
         return [jnp.stack([high, value - high]) for high, value in zip(highs, wide(), strict=True)]
 
-    rows = iter(in_float64(split)(fixed(highs)))
+    rows = iter(in_float64(split)(detached(highs)))
 
     def give(kernel: WithDigits) -> WithDigits:
         digits = Digits(next(rows), _REASON)

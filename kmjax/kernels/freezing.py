@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 from kmjax._runtime.checks import checked
 from kmjax._runtime.devices import spread_over
 from kmjax._runtime.holding import decode, pin
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import detached
 from kmjax.kernel import Kernel, as_kernel, set_up
 from kmjax.kernels.tying import untied
 from kmjax.params.domains import reference, require_domains
@@ -24,7 +24,7 @@ class Frozen(Kernel):
 
     def thawed(self) -> Kernel:
         """The kernel inside, with its arrays as leaves that have no derivatives."""
-        return fixed(decode(self.kernel))
+        return detached(decode(self.kernel))
 
     def _plan(self) -> Plan:
         return self.thawed()._plan()
@@ -40,7 +40,7 @@ def freeze(k: Kernel, *, mesh: Mesh | None = None) -> Kernel:
     require_domains(as_kernel(k))
     with spread_over(mesh):
         # A tie is set up before it is resolved, and what it builds after that.
-        return snapshot(set_up(untied(set_up(fixed(k)))))
+        return snapshot(set_up(untied(set_up(detached(k)))))
 
 
 def snapshot(k: Kernel) -> Frozen:

@@ -12,7 +12,7 @@ from jax import Array
 
 from kmjax._linalg.distances import Coordinates, squared_distances
 from kmjax._linalg.special import horner, log1p_minus, with_slope
-from kmjax._runtime.transforms import fixed, safe_sqrt, tangent_only
+from kmjax._runtime.transforms import detached, safe_sqrt, tangent_only
 from kmjax.kernel import Kernel
 from kmjax.kernels.matern_function import CLOSED_FORMS, log_matern, matern_table
 from kmjax.params.domains import POSITIVE, Domain, hyperparameter, number, unwrap
@@ -137,11 +137,11 @@ class _Matern(Radial):
 
 class _ClosedMatern(_Matern):
     def profile(self, r2: Array) -> Array:
-        return CLOSED_FORMS[self.nu].value(r2, jnp.sqrt(fixed(r2)))
+        return CLOSED_FORMS[self.nu].value(r2, jnp.sqrt(detached(r2)))
 
     def unscaled_profile(self, squares: Array) -> Array:
         # The root comes before the scale, so that XLA takes one for all terms of a sum.
-        r = jnp.sqrt(fixed(squares)) * fixed(1 / self.lengthscale)
+        r = jnp.sqrt(detached(squares)) * detached(1 / self.lengthscale)
         return CLOSED_FORMS[self.nu].value(squares * self.lengthscale**-2, r)
 
     def log_profile(self, r2: Array) -> Array:

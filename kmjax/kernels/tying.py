@@ -8,7 +8,7 @@ import jax
 
 from kmjax._runtime.holding import Encoded, Held, Pinned, Static, decode, pin_function, release
 from kmjax._runtime.precision import Wide, in_working_precision, is_single, with_all_digits
-from kmjax._runtime.transforms import fixed, is_traced
+from kmjax._runtime.transforms import detached, is_traced
 from kmjax.data.fields import Unusable
 from kmjax.data.labels import require_unlabelled
 from kmjax.kernel import Kernel, WithSetUp, plan_of, replace_all
@@ -53,7 +53,7 @@ class Tied(WithSetUp):
         if self.wide is None or not is_single():
             return kernel
         params = jax.tree.unflatten(jax.tree.structure(decode(self.params)), self.wide.rows.value)
-        again = Tied(*fixed((params, self.build)))
+        again = Tied(*detached((params, self.build)))
         return with_digits_from(kernel, lambda: fine_values(untied(again.kernel)))
 
     def _plan(self) -> Plan:

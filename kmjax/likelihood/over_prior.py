@@ -21,8 +21,8 @@ from kmjax._runtime.tiling import count, map_tiles, pairwise, take
 from kmjax._runtime.transforms import any_mapped, nan_unless, tangent_only
 from kmjax._tracing.calling import apply
 from kmjax.data.batches import Batch
-from kmjax.data.fields import untyped
-from kmjax.data.points import holds_nan, plain
+from kmjax.data.fields import without_origins
+from kmjax.data.points import as_points, holds_nan
 from kmjax.density.model import LogDensity, Model, pin_log_density
 from kmjax.kernel import Kernel, WithSetUp, on_plans
 from kmjax.likelihood.priors import Placed, Prior, Quadrature
@@ -134,11 +134,11 @@ class _Profiles(eqx.Module):
 
         `in_logs` says that the kernel integrates these, and not the likelihoods themselves.
         """
-        thetas = untyped(plain(release(self.quadrature.thetas)))
+        thetas = without_origins(as_points(release(self.quadrature.thetas)))
         what, remedy = "The matrix of log-likelihoods", "Use fewer points, or fewer km.Nodes."
         require_memory((count(X), count(thetas)), what, remedy, copies=2)
         # The points are checked at one node, in the types in which the log-density takes it.
-        points = plain(X)
+        points = as_points(X)
         usable = lambda theta: (theta, Model(self.log_density, theta).log_probs(points))
         X = Model(self.log_density, apply(usable, take(thetas, 0))[0]).points(X)
         log_weights, negligible = self.quadrature.weights.exponent, self.quadrature.negligible()

@@ -21,7 +21,7 @@ from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import tangent_only
 from kmjax._tracing.calling import apply, scalar
 from kmjax.data.labels import require_same_index
-from kmjax.data.points import plain
+from kmjax.data.points import as_points
 from kmjax.density.continuous import Continuous
 from kmjax.density.discrete import Counts, Finite
 from kmjax.density.source import reference_points
@@ -199,7 +199,7 @@ class Density(Prior):
     def quadrature(self) -> Quadrature:
         if isinstance(self.support, Continuous | Counts):
             return self._located(self.support)
-        nodes = plain(self.support.example())
+        nodes = as_points(self.support.example())
         logs = jax.vmap(self._log_prior)(nodes)
         require(
             jnp.isfinite(logs.max()),

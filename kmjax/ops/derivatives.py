@@ -13,7 +13,7 @@ from kmjax._runtime.precision import Wide, in_float64, is_wide
 from kmjax._runtime.tiling import count
 from kmjax._runtime.transforms import tangent_only
 from kmjax.data.batches import Batch, as_batches
-from kmjax.data.fields import holds_one_array, standing_for, untyped
+from kmjax.data.fields import holds_one_array, standing_for, without_origins
 from kmjax.data.points import coordinates
 from kmjax.kernel import Kernel, as_kernel, on_plans
 from kmjax.plans.base import Embedding, Plan, embed_pair, is_smooth
@@ -33,7 +33,7 @@ def movable(X: Batch, shift: Array) -> Batch:
     fields, structure = jax.tree.flatten(X, is_leaf=holds_one_array)
     moved, start = [], 0
     for field in fields:
-        value, shape = untyped(field), jax.tree.leaves(field)[0].shape[1:]
+        value, shape = without_origins(field), jax.tree.leaves(field)[0].shape[1:]
         part = tangent_only(shift[start : (start := start + math.prod(shape))]).reshape(shape)
         if is_wide(value) or jnp.issubdtype(value.dtype, jnp.integer):
             moved.append(standing_for(_shifted_in_float64(value, part), field))

@@ -15,7 +15,7 @@ from kmjax._runtime.devices import gathered
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.precision import USE_X64, epsilon, is_single
 from kmjax._runtime.tiling import count, take
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import detached
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.labels import require_same_index
 from kmjax.data.points import vectors
@@ -59,7 +59,7 @@ def factor_greedily(plan: Plan, A: Embedding, rank: int) -> tuple[Array, Array, 
     rank = min(rank, count(A))
     # The factor, and the copy and the basis of its singular value decomposition.
     require_memory((rank, count(A)), "The low-rank factor", "Lower the rank.", copies=3)
-    plan, A = fixed((plan, A))
+    plan, A = detached((plan, A))
     column = lambda pivot: plan.block(take(A, pivot[None]), A)[0]
     return krylov.pivoted_cholesky(column, plan.diagonal(A), rank)
 
@@ -102,7 +102,7 @@ class MatrixFree(eqx.Module):
         basis = (*shape, min(settings.lanczos_steps, shape[0]))
         require_memory(basis, "The Lanczos basis", "Lower probes or lanczos_steps in km.Iterative.")
         signs = jax.random.rademacher(jax.random.key(settings.seed), shape, self.noise.dtype)
-        still = fixed(self)
+        still = detached(self)
         value, settled = krylov.lanczos_log_determinant(
             lambda v: still.multiply(v, mapped=True), R, signs, settings.lanczos_steps
         )

@@ -15,7 +15,7 @@ from jax import Array
 from kmjax._runtime.checks import require
 from kmjax._runtime.holding import Encoded, Held, PyTree, hold
 from kmjax._runtime.precision import callers_type, rounded
-from kmjax._runtime.transforms import concrete, fixed
+from kmjax._runtime.transforms import concrete, detached
 from kmjax.data.fields import Unusable
 from kmjax.data.labels import require_unlabelled
 from kmjax.data.reading import to_array
@@ -139,7 +139,7 @@ def unwrap(tree: PyTree) -> PyTree:
 
     def leaf(x: Any) -> Any:
         if isinstance(x, Fixed):
-            return fixed(unwrap(x.value))
+            return detached(unwrap(x.value))
         return x.value if isinstance(x, Mark) else x
 
     return jax.tree.map(leaf, tree, is_leaf=_is_mark)

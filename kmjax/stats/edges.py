@@ -15,7 +15,7 @@ from jax import Array
 
 from kmjax._runtime.checks import require
 from kmjax._runtime.precision import epsilon
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import detached
 
 _STARTS = 4
 # The distances at which a line is probed, in units of the sample's spread along it.
@@ -78,7 +78,7 @@ def require_vanishing(
         must_be_proper: whether a density that grows without end is refused too. A fit may pass
             through such models.
     """
-    X = fixed(X)
+    X = detached(X)
     (n, dim), spreads = X.shape, X.std(axis=0)
     spreads = jnp.where(spreads > epsilon() * jnp.abs(X[0]), spreads, jnp.maximum(jnp.abs(X[0]), 1))
     starts = X[np.unique(np.linspace(0, n - 1, _STARTS).astype(int))]
@@ -86,10 +86,12 @@ def require_vanishing(
     def along(axis: Array) -> tuple[Array, Array, Array]:
         steps = jnp.outer(jnp.array([-1, 1]), jnp.zeros(dim).at[axis].set(spreads[axis]))
         both_ways = jax.vmap(lambda *ray: _follow(log_density, *ray), (None, 0))
-        rays = fixed(jax.vmap(both_ways, (0, None))(starts, steps))
+        rays = detached(jax.vmap(both_ways, (0, None))(starts, steps))
         places = rays.place.reshape(-1, dim)
         shares = jnp.exp(rays.height - rays.top.max(axis=1, keepdims=True)).ravel()
-        at_starts, at_ends = jnp.split(fixed(lengths(jnp.vstack([starts, places]))), [len(starts)])
+        at_starts, at_ends = jnp.split(
+            detached(lengths(jnp.vstack([starts, places]))), [len(starts)]
+        )
         shares = jnp.nan_to_num(shares * at_ends / at_starts.max()) * rays.ends.ravel()
         return shares.max(), places[shares.argmax(), axis], rays.only_grows.any()
 

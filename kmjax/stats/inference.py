@@ -16,7 +16,7 @@ from kmjax._runtime.limits import require_memory
 from kmjax._runtime.operations import float64_operation, operation_in
 from kmjax._runtime.precision import floats, in_working_precision
 from kmjax._runtime.tiling import count
-from kmjax._runtime.transforms import fixed, is_traced, nan_unless
+from kmjax._runtime.transforms import detached, is_traced, nan_unless
 from kmjax.data.batches import Batch, as_batch
 from kmjax.fisher.kernel import ReadyFisher, fisher_in, problem_of, ready
 from kmjax.fisher.metrics.dense import Full
@@ -67,7 +67,7 @@ def unit_whitener(k: ReadyFisher) -> tuple[Array, Array, Array]:
     scales = jnp.sqrt(jnp.diag(metric.matrix(model)))
     whitener = metric.whitener if isinstance(metric, Full) else metric.whiten(jnp.eye(model.size))
     unit = scales[:, None] * whitener
-    redundant = jnp.linalg.svd(fixed(unit))[0] * (jnp.arange(model.size) >= findings.rank)
+    redundant = jnp.linalg.svd(detached(unit))[0] * (jnp.arange(model.size) >= findings.rank)
     return unit, scales, redundant
 
 

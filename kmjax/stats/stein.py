@@ -14,11 +14,11 @@ from kmjax._runtime.checks import checked
 from kmjax._runtime.holding import Held
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.tiling import count, map_tiles, pairwise, take
-from kmjax._runtime.transforms import computed_once, fixed
+from kmjax._runtime.transforms import computed_once, detached
 from kmjax._tracing.thresholds import points_for
 from kmjax.data.batches import Batch
-from kmjax.data.fields import Table, is_field, untyped
-from kmjax.data.points import Points, coordinates, plain_floats, vectors
+from kmjax.data.fields import Table, is_field, without_origins
+from kmjax.data.points import Points, as_float_points, coordinates, vectors
 from kmjax.density.model import LogDensity, Model, pin_log_density, require_support
 from kmjax.kernel import Kernel, as_kernel, plan_of, replace_all
 from kmjax.kernels.tying import untied
@@ -89,8 +89,8 @@ class _WithEdges(Mapped):
         return X
 
     def embed(self, X: Batch) -> Embedding:
-        A, (base, model) = super().embed(X), fixed((self.inner.base, self.inner.model))
-        points = plain_floats(X)
+        A, (base, model) = super().embed(X), detached((self.inner.base, self.inner.model))
+        points = as_float_points(X)
         unravel = ravel_pytree(take(points, 0))[1]
 
         @checked
@@ -104,8 +104,8 @@ class _WithEdges(Mapped):
 
 def _like(X: Batch, points: Points) -> Batch:
     """Plain `points` with the names of the columns of `X`, which the base kernel may select."""
-    is_named = lambda x, y: isinstance(x, Table) and untyped(y).shape[-1] == len(x.names)
-    named = lambda x, y: Table.of_array(untyped(y), x.names) if is_named(x, y) else y
+    is_named = lambda x, y: isinstance(x, Table) and without_origins(y).shape[-1] == len(x.names)
+    named = lambda x, y: Table.of_array(without_origins(y), x.names) if is_named(x, y) else y
     return jax.tree.map(named, X, points, is_leaf=is_field)
 
 
@@ -134,7 +134,7 @@ class _OfAny(Plan):
     def embed(self, X: Batch) -> _Scored:
         width = coordinates(X).high.shape[1]
         require_smooth(self.base, self.base.embed(X), "Stein")
-        points = plain_floats(points_for(fixed(self.model).log_prob, X))
+        points = as_float_points(points_for(detached(self.model).log_prob, X))
         tile = jax.vmap(jax.value_and_grad(self.model.log_prob))
         log_probs, tree = map_tiles(tile, points, rows_per_tile(width))
         gradients = vectors(tree)

@@ -10,8 +10,8 @@ from jax import Array
 from kmjax._runtime.checks import checked
 from kmjax._runtime.tiling import count
 from kmjax.data.batches import Batch, Padded, as_batch, match
-from kmjax.data.fields import Table, Unusable, is_field, standing_for, untyped
-from kmjax.data.points import plain
+from kmjax.data.fields import Table, Unusable, is_field, standing_for, without_origins
+from kmjax.data.points import as_points
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans
 from kmjax.plans.base import Plan
 from kmjax.stats.gram_sums import Gram
@@ -72,7 +72,7 @@ def _pooled(X: Batch, Y: Batch) -> Batch:
             return Table.of_columns(_pooled(x.columns, y.columns), x.names, x.is_nested)
         if unusable := [field for field in (x, y) if isinstance(field, Unusable)]:
             return Unusable(jnp.zeros(count(x) + count(y)), unusable[0].reason)
-        first, second = untyped(plain((x, y)))
+        first, second = without_origins(as_points((x, y)))
         joined = jnp.concatenate([first, second.reshape(len(second), *first.shape[1:])])
         return standing_for(joined, x, y)
 

@@ -19,7 +19,7 @@ from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.precision import Wide
 from kmjax.data.batches import as_batch
 from kmjax.data.fields import Table
-from kmjax.data.points import plain
+from kmjax.data.points import as_points
 
 X = np.array([[0.0, 3.0], [1.0, 0.0], [2.0, 7.0]])
 FRAME = pd.DataFrame(X, columns=["a", "b"])
@@ -94,7 +94,7 @@ def test_mixed_columns_reach_float64_work_with_all_their_digits(precision):
     columns = {"n": np.int32([2**30 + 1]), "h": np.float32([0.1]), "m": np.uint32([2**32 - 1])}
     for frame in pd.DataFrame(columns), pd.DataFrame({"x": [0.1], **columns, "t": [2**40 + 1]}):
         for data in frame, frame[["n", "m"]]:
-            found = float64_operation(lambda X: Wide(plain(X)))(as_batch(data)).value
+            found = float64_operation(lambda X: Wide(as_points(X)))(as_batch(data)).value
             assert_array_equal(np.asarray(found), data.to_numpy(float))
 
 
@@ -110,7 +110,7 @@ def test_a_wide_frame_is_a_few_arrays(float32):
 def test_a_table_is_rebuilt_from_its_columns():
     for table in as_batch(FRAME.astype({"a": int})), as_batch(km.pad([FRAME, FRAME])).values:
         rebuilt = Table.of_columns(table.columns, table.names, table.is_nested)
-        assert_array_equal(plain(rebuilt.pick(["b", "a"])), plain(table)[..., ::-1])
+        assert_array_equal(as_points(rebuilt.pick(["b", "a"])), as_points(table)[..., ::-1])
 
 
 def test_equal_indexes_pair_rows(float32):

@@ -15,7 +15,7 @@ from kmjax._linalg.whitening import reciprocal
 from kmjax._runtime.checks import Check
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.tiling import count, map_tiles, sum_tiles, take
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import detached
 from kmjax.data.points import Points
 from kmjax.density.model import Model
 from kmjax.density.source import Measure
@@ -94,7 +94,7 @@ class Iterated(Metric):
         return [product + self.damping * x for product, x in zip(products, V, strict=True)]
 
     def precondition(self, V: Vectors) -> Vectors:
-        blocks = fixed(self.preconditioner).blocks
+        blocks = detached(self.preconditioner).blocks
         return [block.solve(Dense(x)) for block, x in zip(blocks, V, strict=True)]
 
     def matrix(self, model: Model) -> Array:
@@ -175,7 +175,7 @@ def solve(metric: Iterated, model: Model, B: Vectors) -> tuple[Vectors, Array]:
         error = errors(still, B, last, times(last.solution))
         return [jnp.where(error[:, None] <= most_lost(), x, jnp.nan) for x in last.solution], error
 
-    still = fixed(metric)
+    still = detached(metric)
     times = lambda V: metric.times(model, V)
     return jax.lax.custom_linear_solve(times, B, iterate, symmetric=True, has_aux=True)
 

@@ -34,7 +34,7 @@ from kmjax._runtime.transforms import safe_sqrt
 from kmjax.data.points import Points
 from kmjax.density.model import Model
 from kmjax.fisher.metrics.base import MOST_LOST_IN_FLOAT32, Builder, Metric, Summary
-from kmjax.fisher.rows import Rows, Tile, scatter
+from kmjax.fisher.rows import Rows, Tile, hashed_noise
 from kmjax.fisher.scores.records import Scores
 from kmjax.fisher.scores.scorer import Kept, Scorer, plain_blocks
 
@@ -181,7 +181,7 @@ class ByReference(Builder):
         reference, roots = Kept(points, scores, state.squares, jnp.ones(length)), safe_sqrt(weights)
         # Each mean is `R' c`, whose whitened square is `c' R R' (R R' + d)^-1 c`.
         of_means = jnp.stack(rows.multipliers(jnp.arange(length)), axis=1) * roots[:, None]
-        random = scatter(jnp.arange(length * _TRACE_PROBES)).reshape(length, -1)
+        random = hashed_noise(jnp.arange(length * _TRACE_PROBES)).reshape(length, -1)
 
         def factorise(scorer: Scorer) -> tuple[Wide[Array], Array, Array, Array]:
             gram, C = _gram(scorer, reference, roots), floats(jnp.hstack([of_means, random]))

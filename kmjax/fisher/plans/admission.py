@@ -9,7 +9,7 @@ from jax import Array
 from kmjax._runtime.checks import Check, report
 from kmjax._runtime.holding import decode
 from kmjax._runtime.tiling import count, take
-from kmjax._runtime.transforms import fixed, nan_unless
+from kmjax._runtime.transforms import detached, nan_unless
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
 from kmjax.density.discrete import Finite
@@ -40,7 +40,7 @@ def admit(problem: Problem, X: Points, log_probs: Array, finite: Array) -> Array
         outside &= ~source.holds_reals
     if count(X) and isinstance(source.support, Support | ByRow):
         row = jnp.argmax(outside)
-        leaves, structure = jax.tree.flatten(fixed(decode(source.support_of(take(X, row)))))
+        leaves, structure = jax.tree.flatten(detached(decode(source.support_of(take(X, row)))))
 
         def describe(row: int, *leaves: Any) -> str:
             return (

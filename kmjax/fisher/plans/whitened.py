@@ -8,7 +8,7 @@ from jax import Array
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Wide, in_float64, in_working_precision
 from kmjax._runtime.tiling import count, map_tiles
-from kmjax._runtime.transforms import fixed
+from kmjax._runtime.transforms import detached
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
 from kmjax.fisher.checks import require_convergence
@@ -75,7 +75,7 @@ def _own_centres(problem: Problem, covariates: Points, same_draws: bool) -> Arra
     assert isinstance(source, Conditional)
     if not count(covariates):
         return jnp.zeros((0, model.size))
-    located = source.locate_at(fixed(model), fixed(covariates))
+    located = source.locate_at(detached(model), detached(covariates))
     measure = source.measure_at(model, covariates, located, same_draws)
     require_convergence(measure)
     return Rows(model, measure).group_means()[1]

@@ -14,7 +14,7 @@ from kmjax._runtime.checks import require_rows, unless
 from kmjax._runtime.policy import rows_held
 from kmjax._runtime.precision import callers_type, epsilon, floats, in_working_precision, rounded_to
 from kmjax._runtime.tiling import count, sum_tiles, take
-from kmjax._runtime.transforms import fixed, nan_unless
+from kmjax._runtime.transforms import detached, nan_unless
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
 from kmjax.fisher.metrics.base import most_lost
@@ -93,7 +93,7 @@ class WoodburyPlan(Large):
             squares, parts = (A.squares - jnp.sum(u**2, axis=1)) / factor.damping, [u]
             if is_single and self.metric.is_delicate:
                 high = rounded_to(u, jnp.float32)
-                parts = [high, fixed(u - high)]
+                parts = [high, detached(u - high)]
             return log_probs, _Explained(A, tuple(parts), squares), roundoff
 
         log_probs, A, roundoff = self._run(explain)
@@ -185,7 +185,7 @@ class WoodburyPlan(Large):
         if any(map(eqx.is_inexact_array, jax.tree.leaves(points))):
             # The derivatives in real-valued points must come from their own scores.
             K = compute()
-            return K + fixed(jnp.where(is_found[:, None], known - K, 0))
+            return K + detached(jnp.where(is_found[:, None], known - K, 0))
         return jnp.where(is_found[:, None], known, unless(is_found.all(), known, compute))
 
 
@@ -193,7 +193,7 @@ def _find(X: Points, among: Points) -> tuple[Array, Array] | None:
     """For each point a row of `among`, and whether it is that point. None for other kinds."""
     if not are_alike(X, among):
         return None
-    own, theirs = ([floats(x) for x in jax.tree.leaves(fixed(batch))] for batch in (X, among))
+    own, theirs = ([floats(x) for x in jax.tree.leaves(detached(batch))] for batch in (X, among))
     rows = jnp.argmax(point_hashes(own)[:, None] == point_hashes(theirs), axis=1)
     pairs = zip(jax.tree.leaves(X), jax.tree.leaves(among), strict=True)
     same = [(x == y[rows]).all(axis=range(1, x.ndim)) for x, y in pairs]

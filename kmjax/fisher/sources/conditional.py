@@ -13,10 +13,10 @@ from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import count, map_each, map_tiles, take
-from kmjax._runtime.transforms import concrete, fixed
+from kmjax._runtime.transforms import concrete, detached
 from kmjax._tracing.calling import apply
 from kmjax.data.batches import Batch, match
-from kmjax.data.points import Points, plain
+from kmjax.data.points import Points, as_points
 from kmjax.density.composite import alone, as_support
 from kmjax.density.discrete import Counts, Finite, summed
 from kmjax.density.model import Model
@@ -114,7 +114,7 @@ class Conditional(FromData):
 
     def accept(self, X: Batch) -> Batch:
         covariates, first = self.accept_covariates(X), take(self.batch, slice(1))
-        return covariates, self._response_at(take(plain(first), 0)).accept(X[1])
+        return covariates, self._response_at(take(as_points(first), 0)).accept(X[1])
 
     def _response_at(self, covariate: Points) -> Source:
         return self.response if isinstance(self.response, Sampled) else self.response.at(covariate)
@@ -135,11 +135,11 @@ class Conditional(FromData):
 
     def _points(self, model: Model) -> Points:
         """The covariates as the log-density will see them, checked beside one response."""
-        X = plain(self.batch)
+        X = as_points(self.batch)
         if isinstance(self.response, Sampled):
             y = self.response.draw(model, jnp.zeros((), int), take(X, 0))
         else:
-            y = take(plain(self.response.at(take(X, 0)).example()), 0)
+            y = take(as_points(self.response.at(take(X, 0)).example()), 0)
         repeated = jax.tree.map(lambda a: jnp.broadcast_to(a, (count(X), *jnp.shape(a))), y)
         return model.points((self.batch, repeated))[0]
 
@@ -203,7 +203,7 @@ class Conditional(FromData):
 
             limit, figures = rows_per_tile(model.size * placed.num_points()), None
             found = map_tiles(jax.vmap(summed_at), X, limit)
-            log_mass = fixed(found.log_mass[jnp.argmax(jnp.abs(found.log_mass))])
+            log_mass = detached(found.log_mass[jnp.argmax(jnp.abs(found.log_mass))])
         else:
 
             def weigh(row: tuple[Points, Any]) -> Weighed:

@@ -14,7 +14,7 @@ from kmjax._runtime.holding import Held, pin, pin_function, release, require_key
 from kmjax._runtime.limits import require_size
 from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.tiling import map_tiles, sum_tiles, take
-from kmjax._runtime.transforms import fixed, tangent_only
+from kmjax._runtime.transforms import detached, tangent_only
 from kmjax.data.points import Points
 from kmjax.density.model import Model, call_on_point
 from kmjax.density.source import Located, Measure, Source
@@ -55,7 +55,7 @@ class Sampled(Source):
     def draw(self, model: Model, index: Array, *covariate: Points) -> Points:
         """Draw number `index`. A conditional sampler also takes its covariate."""
         key = jax.random.fold_in(release(self.key), index)
-        given = key, release(fixed(model.theta))
+        given = key, release(detached(model.theta))
         return call_on_point(release(self.sampler), *covariate, given=given, sampler=True)
 
     def measure(self, model: Model, located: Located) -> Measure:
@@ -64,7 +64,7 @@ class Sampled(Source):
 
 def sampled_measure(model: Model, draw: Callable[[Array], Points], number: int) -> Measure:
     """Equal weights on `draw(0)`, ..., `draw(number - 1)`, moving as likelihood ratios do."""
-    points: Any = jax.vmap(jax.jit(lambda index: fixed(draw(index))))
+    points: Any = jax.vmap(jax.jit(lambda index: detached(draw(index))))
     entries = sum(x.size for x in jax.tree.leaves(jax.eval_shape(points, jnp.arange(1))))
     if number * entries <= policy().drawn_entries:
         # The sum and each check would otherwise compile a copy of the sampler.
