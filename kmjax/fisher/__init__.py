@@ -4,7 +4,7 @@ from kmjax.density.continuous import Continuous
 from kmjax.density.discrete import Counts, Finite
 from kmjax.density.model import score
 from kmjax.fisher.kernel import Fisher, information
-from kmjax.fisher.routes import Relative
+from kmjax.fisher.problem import Relative
 from kmjax.fisher.sources.conditional import Conditional
 from kmjax.fisher.sources.empirical import Empirical
 from kmjax.fisher.sources.given import Identity, Known

@@ -16,8 +16,8 @@ from kmjax._runtime.checks import Check, report
 from kmjax._runtime.precision import is_single
 from kmjax._runtime.transforms import detached
 from kmjax.density.source import Measure
-from kmjax.fisher.metrics.base import Summary
-from kmjax.fisher.routes import Problem
+from kmjax.fisher.problem import Problem
+from kmjax.fisher.routes.base import Summary
 from kmjax.fisher.shifting import shift_checks
 
 # An exact mean score may lie this many standard deviations from 0, in each float type.

@@ -14,8 +14,9 @@ from kmjax._runtime.precision import in_working_precision
 from kmjax.data.batches import Batch
 from kmjax.fisher.kernel import Fisher, ReadyFisher, problem_of
 from kmjax.fisher.pipeline import work_out
-from kmjax.fisher.plans.admission import points_of
-from kmjax.fisher.routes import Problem, first_score
+from kmjax.fisher.problem import Problem
+from kmjax.fisher.routes.admission import points_of
+from kmjax.fisher.routes.choice import first_score
 from kmjax.fisher.scores.records import Factored, Scores
 from kmjax.fisher.scores.tracing import factored_scores
 from kmjax.fisher.sources.given import Given

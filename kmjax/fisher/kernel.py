@@ -18,8 +18,8 @@ from kmjax.density.model import LogDensity, build_model, hold_theta, pin_log_den
 from kmjax.density.source import Source
 from kmjax.fisher.distributions import from_numpyro
 from kmjax.fisher.pipeline import work_out
-from kmjax.fisher.plans import fisher_plan
-from kmjax.fisher.routes import Problem, Relative
+from kmjax.fisher.problem import Problem, Relative
+from kmjax.fisher.routes.choice import fisher_plan
 from kmjax.fisher.sources.given import Given
 from kmjax.fisher.summing import Information
 from kmjax.kernel import Kernel, WithSetUp, as_kernel

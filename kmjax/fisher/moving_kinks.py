@@ -23,7 +23,7 @@ from kmjax._runtime.transforms import (
     safe_rsqrt,
     tangent_only,
 )
-from kmjax.fisher.routes import Problem
+from kmjax.fisher.problem import Problem
 from kmjax.fisher.rows import Rows, hashed_noise
 
 T = TypeVar("T")

@@ -20,11 +20,12 @@ from kmjax.density.model import SMALL, Model
 from kmjax.density.source import FromData, Located
 from kmjax.fisher import streaming, summing
 from kmjax.fisher.checks import Findings
-from kmjax.fisher.metrics.base import Builder
-from kmjax.fisher.metrics.known import known_metric
-from kmjax.fisher.metrics.woodbury import ByReference
 from kmjax.fisher.moving_kinks import Kink, find_kink
-from kmjax.fisher.routes import Problem, choose_route
+from kmjax.fisher.problem import Problem
+from kmjax.fisher.routes.base import Builder
+from kmjax.fisher.routes.choice import choose_route
+from kmjax.fisher.routes.known import known_metric
+from kmjax.fisher.routes.woodbury import ByReference
 from kmjax.fisher.sources.given import Given
 from kmjax.fisher.summing import Information
 

@@ -15,7 +15,7 @@ from kmjax._runtime.tiling import sum_tiles
 from kmjax._runtime.transforms import safe_rsqrt
 from kmjax.density.continuous import Continuous
 from kmjax.density.source import Measure
-from kmjax.fisher.routes import Problem
+from kmjax.fisher.problem import Problem
 from kmjax.fisher.rows import Rows, hashed_noise
 
 # The root mean square change that the step makes in the log-density.

@@ -12,14 +12,14 @@ from kmjax.data.batches import Batch
 from kmjax.data.streams import Part
 from kmjax.fisher import streaming
 from kmjax.fisher.kernel import ReadyFisher, fisher_in, ready
-from kmjax.fisher.metrics.iterative import Iterated, Vectors, dot
-from kmjax.fisher.plans.iterated import (
+from kmjax.fisher.routes.iterated_plan import (
     IteratedPlan,
     require_room_for_queries,
     require_solved,
     rows_per_solve,
 )
-from kmjax.fisher.plans.large import Solved
+from kmjax.fisher.routes.iterative import Iterated, Vectors, dot
+from kmjax.fisher.routes.large import Solved
 from kmjax.fisher.scores.records import Dense, Scores
 from kmjax.kernel import Kernel, on_plans
 from kmjax.kernels.freezing import Frozen

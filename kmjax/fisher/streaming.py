@@ -19,10 +19,10 @@ from kmjax.density.model import Model
 from kmjax.density.source import FromData, Located, Measure
 from kmjax.fisher import summing
 from kmjax.fisher.checks import require_convergence
-from kmjax.fisher.metrics import iterative
-from kmjax.fisher.metrics.base import Builder
-from kmjax.fisher.metrics.iterative import Iterated, Reference, Vectors
-from kmjax.fisher.routes import Problem
+from kmjax.fisher.problem import Problem
+from kmjax.fisher.routes import iterative
+from kmjax.fisher.routes.base import Builder
+from kmjax.fisher.routes.iterative import Iterated, Reference, Vectors
 from kmjax.fisher.rows import Rows
 from kmjax.fisher.summing import Information, Sums
 

@@ -12,8 +12,8 @@ from kmjax._runtime.tiling import fold_tiles
 from kmjax._runtime.transforms import detached
 from kmjax.density.source import Measure
 from kmjax.fisher.checks import NO_ROW, Findings, Moments, examine
-from kmjax.fisher.metrics.base import Builder, Metric
-from kmjax.fisher.routes import Problem
+from kmjax.fisher.problem import Problem
+from kmjax.fisher.routes.base import Builder, Metric
 from kmjax.fisher.rows import Rows
 
 

@@ -12,20 +12,22 @@ import numpy as np
 
 from kmjax._runtime.holding import Encoded, Pinned, PyTree, Static, decode, is_key
 from kmjax._runtime.precision import Wide, float_type, rounded, to_device, with_all_digits
+from kmjax._storage.archive import Archive, Facts, FilePath, mismatch
+from kmjax._storage.points import as_json
 from kmjax.data.fields import Retyped, Table, Unusable
 from kmjax.density.model import Model
 from kmjax.density.source import Source
 from kmjax.fisher.kernel import Fisher, ReadyFisher, problem_of
-from kmjax.fisher.routes import Problem
+from kmjax.fisher.problem import Problem
+from kmjax.fisher.stored import get_information, put_information
 from kmjax.gp.regression import Posterior
-from kmjax.io import worked_out
-from kmjax.io.archive import Archive, Facts, FilePath, mismatch
-from kmjax.io.points import as_json
+from kmjax.gp.stored import get_posterior, put_fit
 from kmjax.kernel import Kernel
 from kmjax.kernels.freezing import Frozen, snapshot
 from kmjax.kernels.processes import ChangePoint, change_point
 from kmjax.kernels.tying import untied
 from kmjax.likelihood.priors import Density, Placed, Prior
+from kmjax.likelihood.stored import get_prior, put_prior
 from kmjax.ops.approximations import Nystrom
 from kmjax.params.domains import Mark
 
@@ -131,10 +133,10 @@ def _put(archive: Archive, name: str, node: Any) -> None:
         _put(archive, name, node.kernel)
     elif isinstance(node, Posterior):
         _put(archive, f"{name}/kernel", node.kernel)
-        worked_out.put_fit(archive, name, node)
+        put_fit(archive, name, node)
     elif isinstance(node, Placed):
         archive.note(name, placed=True)
-        worked_out.put_prior(archive, name, node)
+        put_prior(archive, name, node)
     elif isinstance(node, Pinned | Encoded):
         archive.put(name, decode(node))
     elif jax.tree_util.all_leaves([node]):
@@ -149,7 +151,7 @@ def _put(archive: Archive, name: str, node: Any) -> None:
         for segment, child in _parts(node).children.items():
             _put(archive, name + segment, child)
         if isinstance(node, ReadyFisher):
-            worked_out.put_information(archive, name, node.information)
+            put_information(archive, name, node.information)
 
 
 def _get(archive: Archive, name: str, like: Any) -> Any:
@@ -158,14 +160,14 @@ def _get(archive: Archive, name: str, like: Any) -> Any:
         like = like.kernel.value if isinstance(like, Posterior) else like
         if not isinstance(like, Kernel):
             mismatch(f"{name} is a posterior in the file, but like has {type(like).__name__}")
-        return worked_out.get_posterior(archive, name, _get(archive, f"{name}/kernel", like))
+        return get_posterior(archive, name, _get(archive, f"{name}/kernel", like))
     if facts.get("frozen") and isinstance(like, Kernel):
         like = untied(like)
         while isinstance(like, Frozen):
             like = like.kernel
         return snapshot(_get_node(archive, name, like))
     if facts.get("placed") and isinstance(like, Density | Placed):
-        return worked_out.get_prior(archive, name)
+        return get_prior(archive, name)
     return _get_node(archive, name, like)
 
 
@@ -194,7 +196,7 @@ def _get_node(archive: Archive, name: str, like: Any) -> Any:
     if isinstance(node, Fisher | ReadyFisher) and archive.facts(f"{name}/metric"):
         problem = problem_of(node)
         problem = problem if problem.is_large else jax.tree.map(with_all_digits, problem)
-        return ReadyFisher(Wide(problem), worked_out.get_information(archive, name, problem.model))
+        return ReadyFisher(Wide(problem), get_information(archive, name, problem.model))
     return node
 
 

@@ -19,8 +19,8 @@ from kmjax._runtime.tiling import count
 from kmjax._runtime.transforms import detached, is_traced, nan_unless
 from kmjax.data.batches import Batch, as_batch
 from kmjax.fisher.kernel import ReadyFisher, fisher_in, problem_of, ready
-from kmjax.fisher.metrics.dense import Full
-from kmjax.fisher.plans.whitened import Whitened
+from kmjax.fisher.routes.dense import Full
+from kmjax.fisher.routes.whitened import Whitened
 from kmjax.fisher.sources.conditional import Conditional
 from kmjax.kernel import Kernel, plan_of
 

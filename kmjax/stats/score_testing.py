@@ -17,7 +17,7 @@ from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.tiling import count
 from kmjax.data.batches import Batch
 from kmjax.fisher.kernel import ReadyFisher, fisher_in, problem_of
-from kmjax.fisher.routes import Problem
+from kmjax.fisher.problem import Problem
 from kmjax.fisher.sources.sampled import Sampled
 from kmjax.kernel import Kernel
 from kmjax.stats.inference import LEAST_PART, on_sample, unit_whitener, whitened_scores

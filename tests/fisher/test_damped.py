@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import kmjax as km
-from kmjax.fisher import routes
-from kmjax.fisher.metrics import iterative
+from kmjax.fisher.routes import choice, iterative
 from tests.fisher import sequence_model as model
 from tests.fisher.sequence_model import THETA, assert_close, log_density
 
@@ -20,7 +19,7 @@ build = lambda source, share=0.1, theta=THETA: km.Fisher(
 @pytest.fixture
 def no_room(monkeypatch):
     """Neither the P x P matrix nor the reference scores fit, which leaves conjugate gradients."""
-    monkeypatch.setattr(routes, "fits_in_memory", lambda *_: False)
+    monkeypatch.setattr(choice, "fits_in_memory", lambda *_: False)
 
 
 @pytest.mark.slow

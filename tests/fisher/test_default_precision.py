@@ -100,7 +100,7 @@ def test_only_a_truly_redundant_direction_is_dropped_at_any_size(n):
 
 
 def test_products_and_their_fallback_under_jit(monkeypatch):
-    monkeypatch.setattr("kmjax.fisher.routes._QR_WORK", 0)
+    monkeypatch.setattr("kmjax.fisher.routes.choice._QR_WORK", 0)
     leverages = jax.jit(
         lambda X: km.diag(km.Fisher(lambda theta, x: theta @ x, np.zeros(2), km.Empirical(X)), X)
     )

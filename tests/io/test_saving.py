@@ -178,7 +178,7 @@ def test_a_censored_kernel_opens_frozen(path):
 def test_reference_points_keep_their_meaning_when_opened_in_float64(
     path, monkeypatch, in_memory, conditional
 ):
-    monkeypatch.setattr("kmjax.fisher.routes.fits_in_memory", lambda *_: in_memory)
+    monkeypatch.setattr("kmjax.fisher.routes.choice.fits_in_memory", lambda *_: in_memory)
     lift = np.random.default_rng(1).normal(size=(1100, 2)) / 30
     covariates, y = np.float32(np.minimum(X, 0.7)), np.float32([0.7, 0] * 6)
 

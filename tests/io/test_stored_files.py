@@ -130,7 +130,9 @@ if __name__ == "__main__":
         km.save(path, catalogue())
     for name, (build, _) in KERNELS.items():
         if not (path := FOLDER / f"{name}.npz").exists():
-            with mock.patch("kmjax.fisher.routes.fits_in_memory", return_value=name != "iterated"):
+            with mock.patch(
+                "kmjax.fisher.routes.choice.fits_in_memory", return_value=name != "iterated"
+            ):
                 km.save(path, build(0.5) if name == "plain" else km.freeze(build(0.5)))
     for name, (build, _, method) in POSTERIORS.items():
         if not (path := FOLDER / f"posterior_{name}.npz").exists():

@@ -13,7 +13,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 import kmjax as km
 from kmjax._runtime import policy
 from kmjax.data import streams
-from kmjax.fisher import routes
+from kmjax.fisher.routes import choice
 from tests.fisher import sequence_model as model
 from tests.fisher.sequence_model import THETA, assert_close, log_density
 
@@ -110,7 +110,7 @@ def test_a_bad_point_is_counted_from_the_start():
 @pytest.mark.parametrize("route", ["diagonal", "kronecker", "woodbury", "iterated"])
 def test_each_route_of_a_network(float32, route, monkeypatch):
     if route == "iterated":
-        monkeypatch.setattr(routes, "fits_in_memory", lambda *_: False)
+        monkeypatch.setattr(choice, "fits_in_memory", lambda *_: False)
     structure, information = "full", model.full(WORDS)
     if route in ("diagonal", "kronecker"):
         structure = route

@@ -6,8 +6,8 @@ from jax import Array
 
 from kmjax._runtime.tiling import count, take
 from kmjax.data.batches import Batch
-from kmjax.fisher.plans.admission import are_alike, points_of
-from kmjax.fisher.plans.large import Large, Solved
+from kmjax.fisher.routes.admission import are_alike, points_of
+from kmjax.fisher.routes.large import Large, Solved
 from kmjax.fisher.scores.scorer import Kept
 from kmjax.plans.base import RowMap
 

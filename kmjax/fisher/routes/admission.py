@@ -15,7 +15,7 @@ from kmjax.data.points import Points
 from kmjax.density.discrete import Finite
 from kmjax.density.model import require_support
 from kmjax.density.support import Support
-from kmjax.fisher.routes import Problem
+from kmjax.fisher.problem import Problem
 from kmjax.fisher.sources.conditional import ByRow
 
 

@@ -22,7 +22,7 @@ from kmjax._runtime.policy import policy
 from kmjax._runtime.precision import epsilon
 from kmjax._runtime.transforms import tangent_only
 from kmjax.density.model import Model
-from kmjax.fisher.metrics.base import REDUNDANT, Builder, Metric, Summary
+from kmjax.fisher.routes.base import REDUNDANT, Builder, Metric, Summary
 from kmjax.fisher.rows import Probe, Rows, Tile
 
 # A direction is resolved if round-off is at most this share of it.

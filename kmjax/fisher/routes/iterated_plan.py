@@ -8,10 +8,10 @@ from kmjax._runtime.limits import require_memory
 from kmjax._runtime.tiling import count, map_tiles
 from kmjax.data.batches import Batch
 from kmjax.density.model import Model
-from kmjax.fisher.metrics import iterative
-from kmjax.fisher.metrics.base import most_lost
-from kmjax.fisher.metrics.iterative import Iterated, Vectors
-from kmjax.fisher.plans.large import Large, Solved
+from kmjax.fisher.routes import iterative
+from kmjax.fisher.routes.base import most_lost
+from kmjax.fisher.routes.iterative import Iterated, Vectors
+from kmjax.fisher.routes.large import Large, Solved
 from kmjax.fisher.scores.records import Dense, Scores
 from kmjax.fisher.scores.scorer import Kept, plain_products, room
 from kmjax.plans.base import Traits

@@ -17,16 +17,16 @@ from kmjax._runtime.tiling import count, sum_tiles, take
 from kmjax._runtime.transforms import detached, nan_unless
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
-from kmjax.fisher.metrics.base import most_lost
-from kmjax.fisher.metrics.woodbury import (
+from kmjax.fisher.routes.admission import are_alike, points_of
+from kmjax.fisher.routes.base import most_lost
+from kmjax.fisher.routes.large import Large, Solved
+from kmjax.fisher.routes.woodbury import (
     PRODUCT_ERROR,
     TOO_LITTLE_DAMPING,
     Factor,
     Woodbury,
     precisely,
 )
-from kmjax.fisher.plans.admission import are_alike, points_of
-from kmjax.fisher.plans.large import Large, Solved
 from kmjax.fisher.scores.records import Dense, Factored, Scores
 from kmjax.fisher.scores.scorer import Kept, Scorer
 from kmjax.plans.base import RowMap

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from kmjax._runtime.precision import Wide
+from kmjax._storage.archive import Archive
 from kmjax.data.batches import Batch, Padded
 from kmjax.data.fields import Retyped, Table, Unusable, without_origins
-from kmjax.io.archive import Archive
 
 
 def as_json(label: Any) -> Any:

@@ -20,9 +20,9 @@ from kmjax._runtime.checks import Check
 from kmjax._runtime.transforms import tangent_only
 from kmjax.data.batches import is_padded
 from kmjax.density.model import Model
-from kmjax.fisher.metrics.base import Builder, Metric, Summary
-from kmjax.fisher.metrics.dense import UNRESOLVED
-from kmjax.fisher.metrics.diagonal import diagonal_summary, has_signal
+from kmjax.fisher.routes.base import Builder, Metric, Summary
+from kmjax.fisher.routes.dense import UNRESOLVED
+from kmjax.fisher.routes.diagonal import diagonal_summary, has_signal
 from kmjax.fisher.rows import Rows, Tile
 from kmjax.fisher.scores.blocks import Block, Rotation
 from kmjax.fisher.scores.layouts import Layout

@@ -8,9 +8,9 @@ from jax import Array
 from kmjax._linalg.whitening import reciprocal, whiten_matrix
 from kmjax._runtime.checks import Check, require
 from kmjax._runtime.precision import epsilon, rounded_to
-from kmjax.fisher.metrics.base import Metric
-from kmjax.fisher.metrics.dense import RESOLVED, UNRESOLVED, Full
-from kmjax.fisher.metrics.diagonal import Diagonal
+from kmjax.fisher.routes.base import Metric
+from kmjax.fisher.routes.dense import RESOLVED, UNRESOLVED, Full
+from kmjax.fisher.routes.diagonal import Diagonal
 from kmjax.params.domains import require_semidefinite
 
 # A score has a part in a direction if that is more than this share of it, and so no round-off.

@@ -9,8 +9,8 @@ from kmjax._runtime.devices import map_devices
 from kmjax._runtime.tiling import count, map_tiles
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
-from kmjax.fisher.plans.admission import admit, points_of
-from kmjax.fisher.routes import Problem
+from kmjax.fisher.problem import Problem
+from kmjax.fisher.routes.admission import admit, points_of
 from kmjax.fisher.scores.records import Scores
 from kmjax.fisher.scores.scorer import Kept, Scorer, plain_products, room
 from kmjax.plans.base import FEATURES, Plan, Traits

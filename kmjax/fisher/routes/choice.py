@@ -1,30 +1,32 @@
-"""What a Fisher kernel is asked for, and the one table that picks how it is computed."""
+"""The one table that picks how an information is computed, and the plan that then uses it."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from kmjax._runtime.limits import fits_in_memory, require_memory
 from kmjax._runtime.operations import operation_in
-from kmjax.density.model import SMALL, Model
-from kmjax.density.source import FromData, Located, Source, Streamed
-from kmjax.fisher.metrics.base import Builder
-from kmjax.fisher.metrics.dense import ByProducts, ByQR
-from kmjax.fisher.metrics.diagonal import SumOfSquares
-from kmjax.fisher.metrics.iterative import ByIteration
-from kmjax.fisher.metrics.kronecker import ByKronecker
-from kmjax.fisher.metrics.woodbury import ByReference
+from kmjax._runtime.precision import Wide, in_working_precision
+from kmjax.density.source import Located
+from kmjax.fisher.problem import Problem
+from kmjax.fisher.routes.base import Builder
+from kmjax.fisher.routes.dense import ByProducts, ByQR
+from kmjax.fisher.routes.diagonal import Diagonal, SumOfSquares
+from kmjax.fisher.routes.iterated_plan import IteratedPlan
+from kmjax.fisher.routes.iterative import ByIteration, Iterated
+from kmjax.fisher.routes.kronecker import ByKronecker, Kronecker
+from kmjax.fisher.routes.leafwise import Leafwise
+from kmjax.fisher.routes.whitened import Whitened
+from kmjax.fisher.routes.woodbury import ByReference, Woodbury
+from kmjax.fisher.routes.woodbury_plan import WoodburyPlan
 from kmjax.fisher.rows import Rows
 from kmjax.fisher.scores.records import Scores
+from kmjax.fisher.scores.scorer import Scorer
 from kmjax.fisher.sources.given import Given
-from kmjax.params.domains import Domain, check_concrete, hyperparameter
-from kmjax.params.printing import call
+from kmjax.fisher.summing import Information
+from kmjax.plans.base import Plan
 
 # Up to this many points times P squared, QR takes about as long as the rest of the work.
 _QR_WORK = 2**28
@@ -38,65 +40,6 @@ _TOO_LARGE = (
     'Add damping, such as km.Relative(0.1), or use structure="kronecker" or structure="diagonal". '
     "None of these needs such a matrix, and km.project shortens the features."
 )
-
-
-class Relative(eqx.Module):
-    """A damping that is this `share` of the mean diagonal entry of the information."""
-
-    share: Array = hyperparameter(Domain(lower=0.0, positive=True, trained="if marked"))
-
-    def __check_init__(self) -> None:
-        check_concrete(self)
-
-    def __repr__(self) -> str:
-        return call("Relative", self.share)
-
-
-class Problem(eqx.Module):
-    """A Fisher kernel without its marks. `given_damping` is None for none."""
-
-    model: Model
-    source: Source
-    given_damping: Array | Relative | None
-    structure: str = eqx.field(static=True)
-    normalized: bool = eqx.field(static=True)
-
-    @property
-    def damped(self) -> bool:
-        return self.given_damping is not None
-
-    @property
-    def damping(self) -> Array:
-        """The multiple of the identity. A relative one must have been `resolved`."""
-        assert not isinstance(self.given_damping, Relative)
-        return jnp.zeros(()) if self.given_damping is None else self.given_damping
-
-    def resolved(self, trace: Callable[[], Array]) -> "Problem":
-        """The problem with its damping as a number, for an information that has this trace."""
-        if not isinstance(self.given_damping, Relative):
-            return self
-        damping = self.given_damping.share * trace() / self.model.size
-        return dataclasses.replace(self, given_damping=damping)
-
-    @property
-    def streamed(self) -> Streamed | None:
-        return self.source.streamed if isinstance(self.source, FromData) else None
-
-    @property
-    def has_roundoff(self) -> bool:
-        """Whether the round-off in the scores is measured, to find what is redundant."""
-        is_outweighed = self.is_large and isinstance(self.given_damping, Relative)
-        return not (is_outweighed or (self.damped and self.model.is_16_bit))
-
-    @property
-    def centres_each_point(self) -> bool:
-        """Whether each point has its own mean score, which is that at its covariate."""
-        return not self.normalized and self.source.support is not self.source
-
-    @property
-    def is_large(self) -> bool:
-        """Whether the scores stay factored and in the caller's precision, if the metric allows."""
-        return self.model.size > SMALL and not self.centres_each_point
 
 
 class Route(NamedTuple):
@@ -151,3 +94,18 @@ def first_score(problem: Problem, located: Located, compact: bool = True) -> Sco
 def _first_score(problem: Problem, located: Located, compact: bool) -> Scores:
     measure = problem.source.measure(problem.model, located)
     return Rows(problem.model, measure, factored=True, compact=compact).tile(jnp.arange(1)).scores
+
+
+def fisher_plan(problem: Wide[Problem], information: Wide[Information]) -> Plan:
+    """Plain scores in float64, unless the model is large and the metric can use their factors."""
+    uses_factors = isinstance(information.value.metric, Diagonal | Kronecker | Woodbury | Iterated)
+    if not (problem.value.is_large and uses_factors):
+        return Whitened(problem, information)
+    bulk, (metric, centre, _) = in_working_precision((problem.value, information.value))
+    if isinstance(metric, Woodbury):
+        return WoodburyPlan(bulk, metric.scorer(bulk.model), metric)
+    if isinstance(metric, Iterated):
+        return IteratedPlan(bulk, metric.scorer(bulk.model), metric)
+    assert isinstance(metric, Diagonal | Kronecker)
+    blocks = metric.by_leaf(bulk.model) if isinstance(metric, Diagonal) else metric.blocks
+    return Leafwise(bulk, Scorer(bulk.model, blocks, centre))

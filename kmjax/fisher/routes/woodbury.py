@@ -33,7 +33,7 @@ from kmjax._runtime.tiling import map_tiles, sum_tiles, take
 from kmjax._runtime.transforms import safe_sqrt
 from kmjax.data.points import Points
 from kmjax.density.model import Model
-from kmjax.fisher.metrics.base import MOST_LOST_IN_FLOAT32, Builder, Metric, Summary
+from kmjax.fisher.routes.base import MOST_LOST_IN_FLOAT32, Builder, Metric, Summary
 from kmjax.fisher.rows import Rows, Tile, hashed_noise
 from kmjax.fisher.scores.records import Scores
 from kmjax.fisher.scores.scorer import Kept, Scorer, plain_blocks

@@ -12,9 +12,9 @@ from kmjax._runtime.transforms import detached
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
 from kmjax.fisher.checks import require_convergence
-from kmjax.fisher.metrics.known import KnownFull
-from kmjax.fisher.plans.admission import admit, points_of
-from kmjax.fisher.routes import Problem
+from kmjax.fisher.problem import Problem
+from kmjax.fisher.routes.admission import admit, points_of
+from kmjax.fisher.routes.known import KnownFull
 from kmjax.fisher.rows import Rows
 from kmjax.fisher.sources.conditional import Conditional
 from kmjax.fisher.summing import Information

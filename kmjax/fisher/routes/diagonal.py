@@ -10,7 +10,7 @@ from jax import Array
 
 from kmjax._runtime.transforms import safe_rsqrt, tangent_only
 from kmjax.density.model import Model
-from kmjax.fisher.metrics.base import REDUNDANT, Builder, Metric, Summary
+from kmjax.fisher.routes.base import REDUNDANT, Builder, Metric, Summary
 from kmjax.fisher.rows import Rows, Tile
 from kmjax.fisher.scores.blocks import Block
 from kmjax.fisher.scores.records import Dense, total

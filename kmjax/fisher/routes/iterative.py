@@ -19,8 +19,8 @@ from kmjax._runtime.transforms import detached
 from kmjax.data.points import Points
 from kmjax.density.model import Model
 from kmjax.density.source import Measure
-from kmjax.fisher.metrics.base import Metric, Summary, most_lost
-from kmjax.fisher.metrics.kronecker import ByKronecker, Kronecker
+from kmjax.fisher.routes.base import Metric, Summary, most_lost
+from kmjax.fisher.routes.kronecker import ByKronecker, Kronecker
 from kmjax.fisher.rows import Rows
 from kmjax.fisher.scores.records import Dense, Scores, total
 from kmjax.fisher.scores.scorer import Scorer, plain_blocks, plain_products

@@ -1,1 +1,0 @@
-"""The forms in which an information is summed, kept and inverted."""
