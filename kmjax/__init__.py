@@ -13,11 +13,12 @@ from kmjax.kernel import Kernel
 from kmjax.kernels import *
 from kmjax.likelihood import *
 from kmjax.ops import *
-from kmjax.params.domains import Bounded, Fixed, Positive, unwrap
+from kmjax.params.domains import Bounded, Fixed, Positive, PositiveDefinite, Simplex, unwrap
 from kmjax.stats import *
 
 __version__ = "0.1.0"
-__all__ = ["Bounded", "Fixed", "Kernel", "Padded", "Positive", "Stream"]
+__all__ = ["Kernel", "Padded", "Stream"]
+__all__ += ["Bounded", "Fixed", "Positive", "PositiveDefinite", "Simplex"]
 __all__ += ["load", "pad", "save", "unwrap"]
 __all__ += ["constrained", "fit", "hyperparameters", "mle", "unconstrain"]
 __all__ += fisher.__all__

@@ -10,8 +10,7 @@ import optax
 from jax import Array
 
 from kmjax.fit.free import (
-    bounds,
-    free_leaf,
+    MARGIN,
     map_trained,
     natural_leaf,
     nothing,
@@ -20,6 +19,7 @@ from kmjax.fit.free import (
     within_reach,
 )
 from kmjax.fit.optimizers import adapted
+from kmjax.params.charts import chart
 from kmjax.params.domains import Leaf
 
 
@@ -105,7 +105,7 @@ def _resume(arrays: Any, free: Any, natural: Any) -> Any:
 
     def resume(leaf: Leaf, u: Array, expected: Array) -> Array:
         same = leaf.value == expected
-        return jnp.where(same.all() if leaf.domain.semidefinite else same, u, free_leaf(leaf))
+        return jnp.where(same.all() if leaf.domain.is_joint else same, u, chart(leaf).free(MARGIN))
 
     return map_trained(resume, nothing, arrays, free, natural)
 
@@ -123,10 +123,11 @@ def _difference(leaf: Leaf, u: Array) -> Array:
     old, new = leaf.value, natural_leaf(leaf, u)
     slack = 4 * jnp.finfo(old.dtype).eps
     if leaf.domain.semidefinite:
-        return new - old + len(old) * slack * jnp.diag(jnp.diag(jnp.maximum(old, new)))
+        size = old.shape[-1]
+        return new - old + size * slack * jnp.eye(size, dtype=old.dtype) * jnp.maximum(old, new)
     if not leaf.domain.bounded:
         return jnp.where(jnp.isinf(old), 0, new - old)
-    lower, upper = bounds(leaf)
+    lower, upper = chart(leaf).bounds
     return jnp.clip(new - old, (lower - old) * (1 - slack), (upper - old) * (1 - slack))
 
 

@@ -1,8 +1,8 @@
 """Free coordinates: real numbers that stand for hyperparameters, and cannot break a constraint.
 
-A value with one bound is the log of its distance from it, a value with two is a logit, and a
-semi-definite matrix is a triangular factor. A tree of free coordinates has the structure of the
-parameters, with an empty array for each leaf that is not trained.
+Each kind of constraint has a `Chart`, which leads from a leaf to its free coordinates and back. A
+tree of free coordinates has the structure of the parameters, with an empty array for each leaf
+that is not trained.
 """
 
 import math
@@ -18,8 +18,9 @@ from jax.flatten_util import ravel_pytree
 
 from kmjax._runtime.holding import Pinned
 from kmjax._runtime.operations import operation
-from kmjax._runtime.precision import callers_type, epsilon, floats
+from kmjax._runtime.precision import epsilon, floats
 from kmjax._runtime.transforms import tangent_only
+from kmjax.params.charts import chart
 from kmjax.params.domains import Leaf, leaves, numeric, require_domains
 
 # A bound lies at infinity in free coordinates, so training starts this far inside it.
@@ -40,96 +41,28 @@ def nothing(*_: Any) -> Array:
     return jnp.zeros(0)
 
 
-def _kept_type(leaf: Leaf) -> np.dtype:
-    """The type in which the caller keeps a leaf, which float64 work may have widened."""
-    return min(leaf.value.dtype, callers_type(), key=lambda dtype: dtype.itemsize)
-
-
 def free_shape(leaf: Leaf) -> tuple[int, ...]:
     """The shape of a leaf's free coordinates."""
-    if not leaf.trained:
-        return (0,)
-    shape = leaf.value.shape
-    return (shape[0] * (shape[0] + 1) // 2,) if leaf.domain.semidefinite else shape
+    return chart(leaf).shape if leaf.trained else (0,)
 
 
-def reach(leaf: Leaf) -> np.ndarray:
-    """The size of free coordinates beyond which their values would underflow or overflow."""
-    largest = float(jnp.finfo(_kept_type(leaf)).max)
-    if leaf.domain.semidefinite:
-        return np.asarray(largest**0.4)
-    return np.where(np.isfinite(bounds(leaf)).any(axis=0), 0.9 * np.log(largest), largest**0.9)
-
-
-def bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
-    """A leaf's bounds in the type in which it is kept, rounded inwards."""
-    low, high = np.broadcast_arrays(leaf.domain.lower, leaf.domain.upper)
-    lower, upper = low.astype(_kept_type(leaf)), high.astype(_kept_type(leaf))
-    return (
-        np.where(lower < low, np.nextafter(lower, upper), lower),
-        np.where(upper > high, np.nextafter(upper, lower), upper),
-    )
-
-
-def _free_matrix(M: Array, margin: float) -> Array:
-    diagonal = jnp.diagonal(M)
-    size = jnp.sqrt(jnp.where(diagonal > 0, diagonal, jnp.where(M.any(), diagonal.max(), 1)))
-    unit, slack = M / size / size[:, None], 20 * len(M) * float(np.finfo(callers_type()).eps)
-    shift = jnp.where(jnp.linalg.eigvalsh(unit)[0] > slack, 0, max(margin, slack))
-    factor = size[:, None] * jnp.linalg.cholesky(unit + shift * jnp.eye(len(M)))
-    return factor[np.tril_indices(len(M))].astype(M.dtype)
-
-
-def free_leaf(leaf: Leaf, margin: float = MARGIN) -> Array:
-    """The free coordinates of a leaf, from a share `margin` inside if it is on a bound."""
-    x = leaf.value
-    if leaf.domain.semidefinite:
-        return _free_matrix(x, margin)
-    if not leaf.domain.bounded:
-        return jnp.where(jnp.isinf(x), 0, x)
-    lower, upper = (bound.astype(x.dtype) for bound in bounds(leaf))
-
-    def log_gap(gap: Array, bound: np.ndarray) -> Array:
-        inset = margin * np.minimum(upper - lower, np.where(bound == 0, 1, np.abs(bound)))
-        return jnp.log(jnp.where(np.isinf(bound), 1, jnp.where(gap <= 0, inset, gap)))
-
-    open_ended = np.isinf(lower) & np.isinf(upper)
-    return jnp.where(open_ended, x, log_gap(x - lower, lower) - log_gap(upper - x, upper))
+def natural_leaf(leaf: Leaf, u: Array) -> Array:
+    """The value that the free coordinates `u` stand for."""
+    # The slope goes on beyond the reach, and shows the way back.
+    return chart(leaf).natural(within_reach(leaf, jax.lax.stop_gradient(u)) + tangent_only(u))
 
 
 def within_reach(leaf: Leaf, u: Array) -> Array:
     """Free coordinates, clipped where their natural values would underflow or overflow."""
     if not (leaf.domain.semidefinite or leaf.domain.bounded):
         return u
-    limit = reach(leaf).astype(u.dtype)
+    limit = chart(leaf).reach.astype(u.dtype)
     return jnp.clip(u, -limit, limit)
-
-
-def natural_leaf(leaf: Leaf, u: Array) -> Array:
-    """The value that the free coordinates `u` stand for. An infinite entry stays as it is."""
-    x = leaf.value
-    # The slope goes on beyond the reach, and shows the way back.
-    v = within_reach(leaf, jax.lax.stop_gradient(u)) + tangent_only(u)
-    if leaf.domain.semidefinite:
-        factor = jnp.zeros_like(x).at[np.tril_indices(len(x))].set(v)
-        M = jnp.matmul(factor, factor.T, precision="highest")
-        return (M + M.T) / 2
-    if not leaf.domain.bounded:
-        return jnp.where(jnp.isinf(x), x, u)
-    lower, upper = (bound.astype(x.dtype) for bound in bounds(leaf))
-    below, above = np.isfinite(lower), np.isfinite(upper)
-    low, high = np.where(below, lower, 0), np.where(above, upper, 0)
-    if below.all() and not above.any():
-        return jnp.exp(v) + low
-    gap = lambda v: jnp.where(below & above, (high - low) * jax.nn.sigmoid(v), jnp.exp(v))
-    from_below = below & (~above | (v < 0))
-    v = jnp.where(below | above, v, 0)
-    return jnp.where(below | above, jnp.where(from_below, low + gap(v), high - gap(-v)), u)
 
 
 def to_free(params: Any, margin: float = MARGIN) -> Any:
     """The free coordinates of a tree of arrays."""
-    return map_trained(lambda leaf: free_leaf(leaf, margin), nothing, params)
+    return map_trained(lambda leaf: chart(leaf).free(margin), nothing, params)
 
 
 def to_natural(params: Any, free: Any) -> Any:

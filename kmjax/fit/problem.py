@@ -14,10 +14,8 @@ from kmjax._runtime.operations import operation_in
 from kmjax._runtime.precision import Wide, float_type, rounded, to_device, with_all_digits
 from kmjax.fit.free import (
     MARGIN,
-    bounds,
     free_shape,
     free_vector,
-    reach,
     split,
     to_natural,
     unravel,
@@ -26,6 +24,7 @@ from kmjax.fit.free import (
 from kmjax.fit.search import Axes, Point
 from kmjax.kernel import Kernel
 from kmjax.kernels.digits import renew_digits
+from kmjax.params.charts import chart
 from kmjax.params.domains import Leaf, leaves
 
 
@@ -54,17 +53,17 @@ class Space:
         for i in np.flatnonzero(chosen)[:4]:
             leaf = self.leaves[number := np.searchsorted(ends, i, "right")]
             index = np.unravel_index(i - ends[number] + self.sizes[number], free_shape(leaf))
-            entry = str(list(map(int, index))) if index and not leaf.domain.semidefinite else ""
+            entry = str(list(map(int, index))) if index and not leaf.domain.is_joint else ""
             names.append(f"{self.label}{leaf.path}{entry}")
         return ", ".join(dict.fromkeys(names)) + (" and more" if chosen.sum() > 4 else "")
 
 
 def _axes(leaf: Leaf, in_kernel: bool) -> list[np.ndarray]:
-    below, above = np.isfinite(bounds(leaf))
+    below, above = chart(leaf).ends
     logarithmic = below | above
     # An infinite lengthscale makes a sound kernel, which ignores that coordinate.
     escapes = ~(logarithmic & in_kernel)
-    axes = Axes(logarithmic, reach(leaf), ~below & escapes, ~above & escapes)
+    axes = Axes(logarithmic, chart(leaf).reach, ~below & escapes, ~above & escapes)
     return [np.broadcast_to(part, free_shape(leaf)) for part in axes]
 
 

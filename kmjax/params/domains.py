@@ -20,15 +20,22 @@ from kmjax.data.fields import Unusable
 from kmjax.data.labels import require_unlabelled
 from kmjax.data.reading import to_array
 
+# The weights of a `Simplex` may miss a sum of 1 by this much, as they do after rounding to float32.
+_SUM_SLACK = 1e-5
+
 
 @dataclasses.dataclass(frozen=True)
 class Domain:
-    """Where a leaf may lie, whether it is trained, and whether it is kmjax's own bookkeeping."""
+    """Where a leaf may lie, whether it is trained, and whether it is kmjax's own bookkeeping.
+
+    `positive` excludes 0: as a value, or for a `semidefinite` matrix as an eigenvalue.
+    """
 
     lower: Any = -math.inf
     upper: Any = math.inf
     positive: bool = False
     semidefinite: bool = False
+    simplex: bool = False
     trained: Literal["yes", "if marked", "never"] = "yes"
     is_internal: bool = False
 
@@ -39,6 +46,7 @@ class Domain:
             np.minimum(self.upper, outer.upper),
             self.positive or outer.positive,
             self.semidefinite or outer.semidefinite,
+            self.simplex or outer.simplex,
             "never" if outer.trained == "never" else self.trained,
             self.is_internal or outer.is_internal,
         )
@@ -47,9 +55,16 @@ class Domain:
     def bounded(self) -> bool:
         return bool(np.isfinite(self.lower).any() or np.isfinite(self.upper).any())
 
+    @property
+    def is_joint(self) -> bool:
+        """Whether the constraint ties entries together, and does not hold for each by itself."""
+        return self.semidefinite or self.simplex
+
     def __str__(self) -> str:
         if self.semidefinite:
-            return "symmetric and positive semi-definite"
+            return f"symmetric and positive {'definite' if self.positive else 'semi-definite'}"
+        if self.simplex:
+            return "non-negative with a sum of 1"
         if np.all(self.lower == 0) and np.all(self.upper == math.inf):
             return "positive" if self.positive else "non-negative"
         return f"between {self.lower} and {self.upper}" if self.bounded else "real"
@@ -114,6 +129,34 @@ class Bounded(Mark):
         return Domain(np.asarray(self.lower), np.asarray(self.upper))
 
 
+class Simplex(Mark):
+    """Weights that stay non-negative and sum to 1 along their last axis.
+
+    Scores and informations are taken along that constraint.
+    """
+
+    def __init__(self, value: Any):
+        self.value = _by_position(value)
+
+    @property
+    def domain(self) -> Domain:
+        return Domain(0.0, 1.0, simplex=True)
+
+
+class PositiveDefinite(Mark):
+    """A matrix, or a stack of them, that stays symmetric and positive definite.
+
+    Scores and informations are taken along the symmetric matrices.
+    """
+
+    def __init__(self, value: Any):
+        self.value = _by_position(value)
+
+    @property
+    def domain(self) -> Domain:
+        return Domain(positive=True, semidefinite=True)
+
+
 class Fixed(Mark):
     """A value, or a whole pytree, that is never trained and has zero gradient."""
 
@@ -135,7 +178,7 @@ def _is_mark(x: Any) -> bool:
 
 
 def unwrap(tree: PyTree) -> PyTree:
-    """`tree` with each `Positive`, `Bounded` and `Fixed` replaced by its natural value."""
+    """`tree` with each mark, such as `Positive` or `Fixed`, replaced by its natural value."""
 
     def leaf(x: Any) -> Any:
         if isinstance(x, Fixed):
@@ -243,14 +286,22 @@ def _inside(xp: Any, value: Any, lower: Any, upper: Any, positive: Any) -> Any:
     return xp.isfinite(value) & (value >= lower) & (value <= upper) & ((value > 0) | ~positive)
 
 
-def _semidefinite(xp: Any, matrix: Any) -> Any:
+def _semidefinite(xp: Any, matrix: Any, definite: bool) -> Any:
     """Whether `matrix` is so, up to rounding in the caller's type. `xp` is NumPy or its twin."""
     size = xp.sqrt(xp.abs(xp.diagonal(matrix, axis1=-2, axis2=-1)))
     size = xp.where(size > 0, size, 1)
     unit = xp.nan_to_num(matrix / size[..., None] / size[..., None, :], nan=-1.0)
     slack = 10 * float(np.finfo(callers_type()).eps) * matrix.shape[-1]
     symmetric = xp.all(xp.abs(unit - xp.swapaxes(unit, -1, -2)) <= slack)
-    return symmetric & xp.all(xp.linalg.eigvalsh(unit) >= -slack)
+    return symmetric & xp.all(xp.linalg.eigvalsh(unit) >= (slack / 20 if definite else -slack))
+
+
+def _holds(xp: Any, domain: Domain, value: Any) -> Any:
+    """Whether the whole of `value` lies in `domain`."""
+    if domain.semidefinite:
+        return xp.isfinite(value).all() & _semidefinite(xp, value, domain.positive)
+    inside = _inside(xp, value, domain.lower, domain.upper, np.bool(domain.positive)).all()
+    return inside & xp.all(abs(value.sum(axis=-1) - 1) <= _SUM_SLACK) if domain.simplex else inside
 
 
 def _complaint(name: str, domain: Domain, value: Any) -> str:
@@ -275,17 +326,22 @@ def check_concrete(node: eqx.Module) -> None:
 
 
 def _check_value(name: str, domain: Domain, value: np.ndarray, remedy: str = "") -> None:
-    if domain.semidefinite and (value.ndim != 2 or len(value) != value.shape[1]):
+    if domain.semidefinite and (value.ndim < 2 or value.shape[-2] != value.shape[-1]):
         raise ValueError(f"{name} must be a square matrix, got shape {value.shape}.")
-    inside = _inside(np, value, domain.lower, domain.upper, np.bool(domain.positive)).all()
-    if not inside or (domain.semidefinite and not _semidefinite(np, value)):
+    if domain.simplex and not value.ndim:
+        raise ValueError(f"{name} must be a vector of weights, got the one number {value}.")
+    if not _holds(np, domain, value):
         raise ValueError(_complaint(name, domain, value) + remedy)
 
 
-def require_semidefinite(matrix: Array, name: str, remedy: str = "") -> None:
+def _require_in(domain: Domain, value: Array, name: str, remedy: str = "") -> None:
+    describe = lambda value: _complaint(name, domain, value) + remedy
+    require(_holds(jnp, domain, jax.lax.stop_gradient(value)), describe, value)
+
+
+def require_semidefinite(matrix: Array, name: str) -> None:
     """Fail the running operation unless `matrix` is symmetric and positive semi-definite."""
-    describe = lambda value: _complaint(name, SEMIDEFINITE, value) + remedy
-    require(_semidefinite(jnp, jax.lax.stop_gradient(matrix)), describe, matrix)
+    _require_in(SEMIDEFINITE, matrix, name)
 
 
 def require_domains(tree: PyTree) -> None:
@@ -297,8 +353,8 @@ def require_domains(tree: PyTree) -> None:
             continue
         if (value := concrete(leaf.value)) is not None:
             _check_value(leaf.name, leaf.domain, value, remedy)
-        elif leaf.domain.semidefinite:
-            require_semidefinite(leaf.value, leaf.name, remedy)
+        elif leaf.domain.is_joint:
+            _require_in(leaf.domain, leaf.value, leaf.name, remedy)
         elif leaf.value.size:
             traced.append(leaf)
     if not traced:
