@@ -44,8 +44,10 @@ def put_points(archive: Archive, name: str, X: Batch) -> None:
         kind, labels, parts = "frames" if X.is_nested else "frame", X.names, X.columns
     elif isinstance(X, dict):
         kind, labels, parts = "dict", tuple(X), tuple(X.values())
+    elif isinstance(X, Padded):
+        kind, labels, parts = "padded", ("values", "mask"), tuple(X)
     elif isinstance(X, tuple) and hasattr(X, "_fields"):
-        kind, labels, parts = "padded" if isinstance(X, Padded) else "record", X._fields, X
+        kind, labels, parts = "record", X._fields, X
     elif isinstance(X, tuple | list):
         kind, labels, parts = type(X).__name__, tuple(range(len(X))), tuple(X)
     else:

@@ -1,7 +1,8 @@
 """Reading points as users hold them: arrays, lists, data frames, sequences and pytrees of them."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
 
 import jax
 import narwhals.stable.v2 as nw
@@ -16,6 +17,7 @@ from kmjax.data.reading import (
     is_container,
     is_row,
     labelled,
+    named,
     to_array,
     to_arrays,
 )
@@ -24,11 +26,48 @@ from kmjax.data.reading import (
 Batch = Any
 
 
-class Padded(NamedTuple):
-    """Sequences of one common length: `mask` is true where `values` holds a real item."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Padded:
+    """Sequences of one common length: `mask` is true where `values` holds a real item.
+
+    A batch has a length and is indexed by sequence, as in `X[:3]`. A batch and a single sequence
+    both unpack as `values, mask`.
+    """
 
     values: Any
     mask: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the mask. With it, scikit-learn splits a batch as it does an array."""
+        return np.shape(self.mask)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.values, self.mask))
+
+    def __len__(self) -> int:
+        return self.shape[0] if len(self.shape) > 1 else 2
+
+    def __getitem__(self, index: Any) -> Any:
+        if len(self.shape) < 2:
+            return tuple(self)[index]
+        index = np.asarray(index) if isinstance(index, list | range) else index
+
+        def rows(field: Any) -> Any:
+            picked = to_array(field)[index]
+            return named(picked, field.names) if isinstance(field, NamedArray) else picked
+
+        return jax.tree.map(rows, self, is_leaf=is_container)
+
+    def __array__(self, *args: Any, **options: Any) -> NoReturn:
+        raise TypeError(
+            "Padded sequences are not one array. Use their .values and .mask, and take some of a "
+            "batch as X[indices]."
+        )
+
+    def _replace(self, values: Any) -> "Padded":
+        return Padded(values, self.mask)
 
 
 def is_padded(x: Any) -> bool:
@@ -127,6 +166,8 @@ def pad(sequences: Iterable[Any], length: int | None = None) -> Padded:
     Each sequence has its items along axis 0. `length` defaults to that of the longest. Frames
     are matched to the first by the names of their columns.
     """
+    if isinstance(sequences, Padded):
+        raise TypeError("These sequences are padded already. Pass them on as they are.")
     sequences = list(sequences)
     arrays = [np.asarray(array) for array in to_arrays(sequences)]
     if not arrays or any(array.ndim == 0 for array in arrays):
@@ -143,8 +184,5 @@ def pad(sequences: Iterable[Any], length: int | None = None) -> Padded:
     items = np.concatenate(filled)
     values = np.zeros(mask.shape + items.shape[1:], items.dtype)
     values[mask] = items
-    if names := next(filter(None, map(column_names, sequences)), None):
-        named = values.view(NamedArray)
-        named.names = names if len(names) == values.shape[-1] else None
-        return Padded(named, mask)
-    return Padded(values, mask)
+    names = next(filter(None, map(column_names, sequences)), None)
+    return Padded(named(values, names) if names else values, mask)

@@ -12,7 +12,7 @@ from narwhals import Series
 
 from kmjax._runtime.precision import USE_X64, Wide, float_type, is_single, to_device
 from kmjax._runtime.tiling import count
-from kmjax.data.reading import Frame, Names, column_values
+from kmjax.data.reading import Frame, Names, StrayEntry, column_values
 
 # A pair of float32 numbers holds whole numbers up to this size exactly.
 _MOST_WHOLE = 2**48
@@ -203,8 +203,9 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
     """In a float32 program, 64-bit integers as int32 if they fit. Huge values are refused."""
     if not is_single() or array.dtype.itemsize <= 4:
         return array
-    finite = np.isfinite(array)
-    largest = max(abs(float(end(where=finite, initial=0))) for end in (array.min, array.max))
+    size = lambda x: max(-float(x.min(initial=0)), float(x.max(initial=0)))
+    if not math.isfinite(largest := size(array)):
+        largest = size(array[np.isfinite(array)])
     whole = array.dtype.kind in "iu"
     if whole and largest < 2**31:
         return array.astype(np.int32)
@@ -232,11 +233,11 @@ def _column(series: Series[Any]) -> np.ndarray | str:
     label = "A column" if series.name in (None, "") else f"Column {series.name!r}"
     try:
         values = _narrowed(column_values(series))
+    except (StrayEntry, ValueError) as error:
+        return f"{label} cannot be used. {error}"
     except TypeError:
         remedy = "Divide by a unit of time." if series.dtype.is_temporal() else "Encode it."
         return f"{label} holds {series.dtype} values, not real numbers. {remedy}"
-    except ValueError as error:
-        return f"{label} cannot be used. {error}"
     if (missing := np.isnan(values)).any():
         return f"{label} has a missing value in row {missing.nonzero()[0][0]}. Drop or fill it."
     return values

@@ -19,16 +19,31 @@ Frame = nw.DataFrame[Any]
 _NUMERIC = numbers.Real | decimal.Decimal | np.bool | list | np.ndarray
 
 
+class StrayEntry(TypeError):
+    """Among numbers lies an entry that is none, such as a word."""
+
+
 class NamedArray(np.ndarray):
     """An array whose last axis holds the columns `names`. What is computed from it has none."""
 
     names: Names | None = None
 
 
+def named(array: np.ndarray, names: Names | None) -> NamedArray:
+    """`array` with these names, if its last axis has an entry for each."""
+    view = array.view(NamedArray)
+    view.names = names if names and array.shape[-1:] == (len(names),) else None
+    return view
+
+
 def labelled(data: Any) -> Frame | Series[Any] | None:
     """`data` as narwhals sees it, if it is a frame or a series of some library."""
     if isinstance(data, np.ndarray | Array | list | tuple | numbers.Number):
         return None
+    if (pandas := nw.dependencies.get_pandas()) and isinstance(
+        data, pandas.api.extensions.ExtensionArray
+    ):
+        data = pandas.Series(data)
     found = nw.from_native(data, pass_through=True, allow_series=True)
     if isinstance(found, nw.DataFrame | nw.Series):
         return found
@@ -44,7 +59,7 @@ def labelled(data: Any) -> Frame | Series[Any] | None:
 
 def index_of(data: Any) -> Any:
     """The row labels of a pandas frame or series, and None for anything else."""
-    found = labelled(data)
+    found = labelled(data) if hasattr(data, "index") else None
     return None if found is None else nw.maybe_get_index(found)
 
 
@@ -119,10 +134,11 @@ def column_values(series: Series[Any]) -> np.ndarray:
         return np.zeros(0)
     # NumPy has no integers of 128 bits.
     is_huge = series.dtype in (nw.Int128, nw.UInt128)
-    values = np.array(series.to_list()) if is_huge else series.to_numpy()
-    if values.dtype == object:
+    values = np.asarray(series.to_list() if is_huge else series.to_numpy())
+    if values.ndim == 1 and values.dtype.kind in "biufO" and series.null_count():
+        # Libraries convert a null in many ways, and PyArrow may put another value in its place.
         values = np.where(series.is_null().to_numpy(), np.nan, values)
-    return _real(np.asarray(values))
+    return _real(values)
 
 
 def _stacked(data: Any) -> Any:
@@ -132,8 +148,29 @@ def _stacked(data: Any) -> Any:
         return jnp.asarray(data)
     except ValueError as error:
         raise ValueError(
-            "The points differ in length. For sequences, use km.pad(sequences)."
+            "The points differ in length. For sequences, use km.pad(sequences). For the parts of a "
+            "batch, use a tuple such as (X, y), and not a list."
         ) from error
+
+
+def _is_number(entry: Any) -> bool:
+    """Whether `entry` is a number, or text that spells one."""
+    try:
+        float(entry)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _refuse_stray_entry(array: np.ndarray) -> None:
+    """Name the first entry that is no number, if most of the first entries are numbers."""
+    if not array.ndim or 2 * sum(map(_is_number, array.flat[:100])) < min(array.size, 100):
+        return
+    for i in (i for i, entry in enumerate(array.flat) if not _is_number(entry)):
+        raise StrayEntry(
+            f"Points must be real numbers, but row {i // array[:1].size} holds "
+            f"{array.item(i)!r:.40}. Mend or drop that row, and convert the rest to numbers."
+        )
 
 
 def _real(array: Any) -> Any:
@@ -141,12 +178,14 @@ def _real(array: Any) -> Any:
     if array.dtype == object and all(isinstance(item, _NUMERIC) for item in array.flat):
         nested = any(np.ndim(item) for item in array.flat)
         return to_array(array.tolist()) if nested else array.astype(float)
-    if getattr(array.dtype, "kind", None) in ("m", "M"):
+    if (kind := getattr(array.dtype, "kind", None)) in ("m", "M"):
         raise TypeError(
             f"Points must be real numbers, got {array.dtype}. Choose an origin and a unit, as in "
             '(t - start) / np.timedelta64(1, "D").'
         )
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+    if not any(jnp.issubdtype(array.dtype, real) for real in (jnp.floating, jnp.integer, bool)):
+        if kind in ("O", "S", "U", "T"):
+            _refuse_stray_entry(array)
         raise TypeError(
             f"Points must be real numbers, got {array.ravel()[:2]!r}. Encode text and dates as "
             "numbers, sets with km.indicators, and records as a dict of arrays."
@@ -165,7 +204,7 @@ def to_array(data: Any) -> Any:
         return _real(data)
     if _may_hold_labels(data):
         return _real(_stacked(_in_one_order(data, _item_names(data))))
-    if np.ma.is_masked(data):
+    if isinstance(data, np.ma.MaskedArray) and data.mask.any():
         return np.where(data.mask, np.nan, _real(np.asarray(data)))
     if is_sparse(data):
         require_memory(data.shape, "The sparse array, made dense,", "Pass fewer rows or columns.")

@@ -76,7 +76,7 @@ class Stream:
         with progress_bar(given, label, self._progress, known and len(known)) as batches:
             for data in batches:
                 with Part(None, start, 0).named_in_errors():
-                    batch = as_batch(data)
+                    batch = as_batch(_with_parts(data, given))
                     digests.append(_digest(batch))
                     if known and digests[-1:] != known[len(digests) - 1 : len(digests)]:
                         _refuse_change(len(digests))
@@ -92,6 +92,20 @@ class Stream:
         if not start:
             raise ValueError("The stream is empty: it gave no points.")
         self._digests[float_type()] = digests
+
+
+def _with_parts(data: Any, source: Any) -> Any:
+    """A batch with its parts in a tuple. PyTorch's DataLoader gives them as a list of tensors."""
+    if not isinstance(data, list):
+        return data
+    if getattr(getattr(source, "collate_fn", None), "__name__", None) == "default_collate":
+        return tuple(_with_parts(part, source) for part in data)
+    if data and type(data[0]).__module__ == "torch":
+        raise TypeError(
+            "A list of tensors may be the points of a batch or its parts. Give the parts as a "
+            "tuple, as in km.Stream(lambda: map(tuple, loader)), and stack the points."
+        )
+    return data
 
 
 def _digest(batch: Batch) -> bytes:

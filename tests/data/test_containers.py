@@ -13,6 +13,7 @@ import scipy.stats
 from jax.experimental import sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
+from sklearn.model_selection import train_test_split
 
 import kmjax as km
 from kmjax._runtime.operations import float64_operation
@@ -177,3 +178,57 @@ def test_a_known_information_with_labels_is_refused():
             km.diag(km.Fisher(log_density, {"rate": 1.0, "a": 1.0}, returned), [1.0])
     k = km.Fisher(log_density, {"rate": 1.0, "a": 1.0}, km.Known(pd.DataFrame(matrix)))
     assert k(2.0, 2.0) == pytest.approx(4 / 4 + 16 / 1)
+
+
+WITH_NULL = pa.array([7, None, 9])
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.table({"a": WITH_NULL.dictionary_encode()}),
+        pa.chunked_array([WITH_NULL.dictionary_encode()]),
+        pl.Series([7, None, 9], dtype=pl.Int128),
+        pd.array([7, None, 9], "Int64"),
+        pd.array([True, None, False], "boolean"),
+        pd.Categorical([7, None, 9]),
+    ],
+)
+def test_a_null_is_a_missing_value(column):
+    with pytest.raises(ValueError, match="missing value in row 1"):
+        km.gram(km.RBF(), column)
+
+
+@pytest.mark.parametrize(
+    "points",
+    [
+        pd.DataFrame({"a": [1, 2.5, "n/a", 4]}),
+        pd.DataFrame({"a": ["1", None, "n/a", "4"]}),
+        pl.Series(["1", "2.5", "n/a", "4"]),
+        [[1, 2], [3, 4], [5, "n/a"]],
+    ],
+)
+def test_a_stray_word_is_named_with_its_row(points):
+    with pytest.raises((TypeError, ValueError), match="row 2 holds 'n/a'"):
+        km.gram(km.RBF(), points)
+
+
+def test_padded_sequences_are_a_batch():
+    frames = [pd.DataFrame({"a": np.arange(n), "b": 1.0}) for n in range(1, 6)]
+    X, lengths = km.pad(frames), np.arange(1, 6)
+    assert len(X) == 5
+    for index in slice(3), [4, 0], np.array([1, 1]), lengths > 3:
+        assert_array_equal(X[index].mask.sum(axis=1), lengths[index])
+    train, test, y_train, y_test = train_test_split(X, lengths, random_state=0)
+    swapped = km.pad([frame[["b", "a"]] for frame in frames])
+
+    def total_of_b(sequence):
+        values, mask = sequence
+        return mask @ values[:, 1]
+
+    k = km.FeatureMap(total_of_b)
+    assert_allclose(km.gram(k, train, test), np.outer(y_train, y_test))
+    assert_allclose(km.gram(k, X[:2], swapped[3:]), np.outer([1, 2], [4, 5]))
+    assert k(X[1], X[2]) == 6
+    with pytest.raises(TypeError, match=r"X\[indices\]"):
+        km.gram(k, [X[0], X[1]])

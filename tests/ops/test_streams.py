@@ -146,3 +146,17 @@ def test_batches_of_sequences_may_differ_in_length():
     S = np.array([x.sum(axis=0) for x in sequences])
     found = km.gram(km.Fisher(value, np.ones(2), km.Empirical(stream)), stream, km.pad(sequences))
     assert_allclose(found, S @ np.linalg.solve(S.T @ S / 5, S.T))
+
+
+def test_a_data_loader_gives_the_parts_of_its_batches_as_lists():
+    def default_collate(): ...
+
+    class Loader(list):
+        collate_fn = staticmethod(default_collate)
+
+    loader = Loader([X[i : i + 12, 0], X[i : i + 12, 1]] for i in (0, 12))
+    k = km.select(km.Linear(), 1)
+    assert_allclose(km.diag(k, km.Stream(loader)), X[:, 1] ** 2)
+    tensor = type("Tensor", (np.ndarray,), {"__module__": "torch"})
+    with pytest.raises(TypeError, match=r"map\(tuple, loader\)"):
+        km.diag(k, km.Stream([[X.view(tensor), X.view(tensor)]]))
