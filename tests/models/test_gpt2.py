@@ -270,12 +270,30 @@ def test_bad_input_names_its_fault(model, tokenizer, call, message):
         ({"activation_function": "relu"}, "activation_function='relu'"),
         ({"tie_word_embeddings": False}, "tie_word_embeddings=False"),
         ({"n_layer": 3}, "'h.2.ln_1.weight'.*lacks it"),
+        ({"n_layer": 1}, "'h.1.*does not use"),
+        ({"num_hidden_layers": 1}, "'h.1.*does not use"),
         ({"n_inner": None}, r"\(8, 32\).*has shape \(8, 12\)"),
     ],
 )
 def test_a_checkpoint_of_another_network_is_refused(copy, change, message):
     (copy / "config.json").write_text(json.dumps(SETTINGS | change))
     with pytest.raises(ValueError, match=message):
+        gpt2.load(copy)
+
+
+def test_the_other_names_of_the_settings_are_read(copy, model):
+    renamed = {"n_head": "num_attention_heads", "n_embd": "hidden_size"}
+    settings = {renamed.get(name, name): value for name, value in SETTINGS.items()}
+    (copy / "config.json").write_text(json.dumps(settings))
+    assert gpt2.load(copy)[0].config == model.config
+
+
+def test_a_stored_output_layer_must_be_the_embedding(copy, model):
+    store = lambda head: save_file(WEIGHTS | {"lm_head.weight": head}, copy / "model.safetensors")
+    store(WEIGHTS["wte.weight"].copy())
+    assert gpt2.load(copy)[0].weights.keys() == model.weights.keys()
+    store(2 * WEIGHTS["wte.weight"])
+    with pytest.raises(ValueError, match=r"lm_head\.weight differs"):
         gpt2.load(copy)
 
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jax.typing import DTypeLike
 
 from kmjax.extras import needs
@@ -22,6 +23,15 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "scale_attn_by_inverse_layer_idx": (False,),
     "tie_word_embeddings": (True,),
 }
+# Transformers also reads four settings under these names, which take precedence.
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+# Older checkpoints store the causal mask under these names. They are no weights.
+_MASKS = ".attn.bias", ".attn.masked_bias"
 
 
 def load(
@@ -58,6 +68,7 @@ def _find(source: str | os.PathLike[str], name: str, revision: str | None) -> Pa
 
 def _read_config(path: Path) -> Config:
     settings = json.loads(path.read_text("utf-8"))
+    settings |= {name: settings[alias] for alias, name in _ALIASES.items() if alias in settings}
     for name, supported in _SUPPORTED.items():
         if settings.get(name, supported[0]) not in supported:
             raise ValueError(
@@ -112,4 +123,17 @@ def _read_weights(path: Path, config: Config, dtype: DTypeLike | None) -> Weight
                     "Take both files from one checkpoint."
                 )
             weights[name] = as_weight(array, array.dtype if dtype is None else dtype)
+        if (head := stored.pop("lm_head.weight", None)) and not np.array_equal(
+            file.get_tensor(head), file.get_tensor(stored["wte.weight"])
+        ):
+            raise ValueError(
+                "The checkpoint's lm_head.weight differs from its wte.weight, but kmjax's GPT-2 "
+                "uses one matrix for both. For another network, write its log-density for "
+                "km.Fisher."
+            )
+    if surplus := [name for name in stored if name not in weights and not name.endswith(_MASKS)]:
+        raise ValueError(
+            f"{path.name} holds {surplus[0]!r}, which the GPT-2 of config.json does not use. Take "
+            "both files from one checkpoint of a language model."
+        )
     return weights
