@@ -32,6 +32,14 @@ def current_mesh() -> Mesh | None:
     return _mesh.value
 
 
+def default_device() -> Any:
+    """The first device of the mesh at work, or else the one that JAX puts new arrays on."""
+    if (mesh := current_mesh()) is not None:
+        return mesh.local_devices[0]
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
 def _automatic(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 

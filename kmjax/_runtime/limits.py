@@ -4,13 +4,13 @@ import functools
 import math
 import operator
 import os
+import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from kmjax._runtime.devices import current_mesh, device_count
+from kmjax._runtime.devices import current_mesh, default_device, device_count
 from kmjax._runtime.precision import float_type
 
 # Where Linux states the memory limit of a container, in its newer and its older form.
@@ -30,11 +30,22 @@ def positive_integer(value: int, name: str) -> int:
 
 def _memory() -> float:
     """The bytes that the devices at work can hold."""
-    if stats := jax.local_devices()[0].memory_stats():
+    if stats := default_device().memory_stats():
         return stats.get("bytes_limit", math.inf) * device_count()
     mesh = current_mesh()
     hosts = 1 if mesh is None else len({device.process_index for device in mesh.devices.flat})
-    return hosts * _host_memory()
+    return hosts * min(_host_memory(), _free_address_space())
+
+
+def _free_address_space() -> float:
+    """The bytes that `ulimit -v` still allows. JAX's threads and libraries take gigabytes of it."""
+    if sys.platform != "linux":
+        return math.inf
+    import resource  # Windows lacks this module.
+
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) == resource.RLIM_INFINITY:
+        return math.inf
+    return limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 
 
 @functools.cache

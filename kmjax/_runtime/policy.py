@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import jax
+from kmjax._runtime.devices import default_device
 
 
 class Policy(NamedTuple):
@@ -67,7 +67,7 @@ ACCELERATOR = Policy(
 
 def policy() -> Policy:
     """The choices for the default device."""
-    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+    return CPU if default_device().platform == "cpu" else ACCELERATOR
 
 
 def rows_per_tile(width: int) -> int:

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import json
 import os
 import shutil
+import stat
 import uuid
 import zipfile
 import zlib
@@ -78,8 +80,10 @@ class Archive:
         contents = json.dumps({"entries": list(self.arrays), "parts": self.parts})
         entries: dict[str, Any] = {"kmjax_format": VERSION, "contents": contents, **self.arrays}
         draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+        # The draft is created with the mode of the old file, so nobody else can open it meanwhile.
+        mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o666
         try:
-            with draft.open("xb") as file:
+            with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
                 np.savez(file, **entries)
                 file.flush()
                 os.fsync(file.fileno())

@@ -197,3 +197,17 @@ def test_reference_points_keep_their_meaning_when_opened_in_float64(
     S = ((y > 0) - 0.5)[:, None] * (X >= 0.7) @ lift.T
     expected = S @ np.linalg.solve(S.T @ S / 12 + 0.01 * np.eye(1100), S.T)
     assert_allclose(km.gram(km.load(path, build()), (covariates, y)), expected, atol=1e-4)
+
+
+def test_the_draft_of_a_private_file_is_private(path, monkeypatch):
+    km.save(path, km.RBF())
+    path.chmod(0o600)
+    modes, write = [], np.savez
+
+    def watched(file, **entries):
+        modes.append(os.fstat(file.fileno()).st_mode & 0o777)
+        write(file, **entries)
+
+    monkeypatch.setattr(np, "savez", watched)
+    km.save(path, km.RBF())
+    assert modes == [path.stat().st_mode & 0o777] == [0o600]

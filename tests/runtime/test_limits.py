@@ -1,12 +1,17 @@
 """Work beyond memory or a stated size is refused before it is compiled."""
 
+import subprocess
+import sys
+import types
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import kmjax as km
-from kmjax._runtime import limits
+from kmjax._runtime import limits, policy
 
 pytestmark = pytest.mark.usefixtures("float32")
 KEY = jax.random.key(0)
@@ -59,3 +64,30 @@ def test_a_degree_too_high_to_list_takes_the_gram_route():
 def test_a_range_of_nodes_is_refused_before_it_is_listed():
     with pytest.raises(ValueError, match="list of nodes"):
         km.Nodes(range(10**12))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_a_limit_on_the_address_space_is_a_quick_refusal():
+    code = """
+import resource, numpy as np, pytest, kmjax as km
+resource.setrlimit(resource.RLIMIT_AS, (5 * 10**9, 5 * 10**9))
+with pytest.raises(ValueError, match="needs 10.0 GB"):
+    km.gram(km.RBF(), np.arange(50_000.0))
+assert km.gram(km.RBF(), np.arange(50.0)).trace() == 50
+"""
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=root, timeout=120)
+
+
+def test_the_guard_and_the_policy_follow_the_default_device(monkeypatch):
+    stats = {"bytes_limit": 1e6}
+    accelerator = types.SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+    devices = jax.local_devices()
+    monkeypatch.setattr(jax, "local_devices", lambda backend: devices if backend else [accelerator])
+    assert policy.policy() == policy.ACCELERATOR
+    assert not limits.fits_in_memory((1000, 1000))
+    for cpu in "cpu", devices[0]:
+        with jax.default_device(cpu):
+            assert policy.policy() == policy.CPU
+            assert limits.fits_in_memory((1000, 1000))
