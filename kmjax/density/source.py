@@ -14,7 +14,9 @@ from kmjax._runtime.tiling import count
 from kmjax.data.batches import Batch, as_batch, match
 from kmjax.data.points import Points
 from kmjax.data.streams import Stream, survey
+from kmjax.data.weights import weighted_batch
 from kmjax.density.model import Model
+from kmjax.params.domains import reference
 
 # What `Source.locate` has found, which only the same source reads, or None if it took no search.
 Located = Wide[Any] | None
@@ -31,6 +33,8 @@ class Measure(NamedTuple):
         support: that of an exact measure, at its first covariate if it has any.
         first: for one batch of a stream, the number of rows before its own.
         share: for part of a stream, its length over that of the whole.
+        frequencies: a factor on the weights of each group, which `weighted` applies.
+        draws: how many independent points a random measure is worth, if not its whole length.
     """
 
     length: int
@@ -42,6 +46,15 @@ class Measure(NamedTuple):
     support: Any = None
     first: Array | int = 0
     share: float = 1.0
+    frequencies: Array | None = None
+    draws: Array | None = None
+
+    def weighted(self, indices: Array) -> tuple[Points, Array]:
+        """`tile`, with each group counted as often as it occurs."""
+        X, weights = self.tile(indices)
+        if self.frequencies is None:
+            return X, weights
+        return X, weights * self.frequencies[indices // self.group_size]
 
     @property
     def whole_length(self) -> int:
@@ -122,18 +135,22 @@ def reference_points(X: Any, name: str) -> Held:
     return pin(batch)
 
 
-def read_data(X: Any, name: str) -> tuple[Held, Streamed | None]:
-    """`reference_points` of a batch, or of a sample of a stream."""
+def read_data(X: Any, weights: Any, name: str) -> tuple[Held, Held, Streamed | None]:
+    """`reference_points` of a batch or of a sample of a stream, and their weights, pinned."""
     if not isinstance(X, Stream):
-        return reference_points(X, name), None
+        X, weights = weighted_batch(X, weights)
+        return reference_points(X, name), pin(weights), None
+    if weights is not None:
+        raise TypeError(f"{name} takes weights only with arrays, not with a km.Stream.")
     total, sample = survey(X)
-    return pin(sample), Streamed(X, total)
+    return pin(sample), None, Streamed(X, total)
 
 
 class FromData(Source):
     """A source with a batch of the user's. Of a stream it holds a sample, for checks and shapes."""
 
     streamed: Streamed | None = eqx.field(static=True)
+    weights: Held = reference()
 
     @property
     def batch(self) -> Batch:
@@ -144,8 +161,8 @@ class FromData(Source):
         """The number of the user's points."""
         return count(self.batch) if self.streamed is None else self.streamed.total
 
-    def on(self, batch: Batch) -> "FromData":
-        """The same source with another batch."""
+    def on(self, batch: Batch, weights: Any = None) -> "FromData":
+        """The same source with another batch, and its weights."""
         raise NotImplementedError
 
     def measure_after(self, model: Model, located: Located, before: Array) -> Measure:

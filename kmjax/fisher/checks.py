@@ -18,7 +18,7 @@ from kmjax._runtime.transforms import detached
 from kmjax.density.source import Measure
 from kmjax.fisher.problem import Problem
 from kmjax.fisher.routes.base import Summary
-from kmjax.fisher.shifting import shift_checks
+from kmjax.fisher.shifting import NOT_A_DENSITY, shift_checks
 
 # An exact mean score may lie this many standard deviations from 0, in each float type.
 _MEAN_FLOOR, _MEAN_FLOOR_IN_FLOAT32, _MEAN_FLOOR_IN_16_BITS = 1e-4, 2e-3, 3e-2
@@ -65,7 +65,7 @@ def examine(problem: Problem, measure: Measure, moments: Moments, summary: Summa
         error, checks = _convergence(measure, summary.variances, problem.damping)
     elif measure.kind != "exact":
         # Each entry of I errs by `sqrt(2 / n)` for Normal scores, and a whitened score meets many.
-        error = jnp.sqrt(jnp.where(summary.is_white, summary.degrees + 1, 2) / measure.whole_length)
+        error = jnp.sqrt(jnp.where(summary.is_white, summary.degrees + 1, 2) / _draws(measure))
     checks.append(
         Check(
             moments.bad_row == NO_ROW,
@@ -82,6 +82,10 @@ def examine(problem: Problem, measure: Measure, moments: Moments, summary: Summa
         checks.append(_no_missed_mode(problem, measure, measure.rule))
     mean_score = None if summary.mean_squares is None else jnp.sqrt(summary.mean_squares.max())
     return Findings(summary.rank.astype(float), measure.log_mass, mean_score, error, tuple(checks))
+
+
+def _draws(measure: Measure) -> Array | int:
+    return measure.whole_length if measure.draws is None else measure.draws
 
 
 def require_convergence(measure: Measure) -> None:
@@ -157,12 +161,12 @@ def _zero_mean(
     if measure.kind == "sampled":
         # Over N draws, N times the square is chi-squared, or wider if the scores are correlated.
         spread = jnp.where(summary.is_white, 1, jnp.maximum(degrees, 1))
-        limit += (degrees + 10 * jnp.sqrt(degrees * spread) + 25 * spread) / measure.whole_length
+        limit += (degrees + 10 * jnp.sqrt(degrees * spread) + 25 * spread) / _draws(measure)
         ok = square <= limit
         if problem.damped:
             # Whitening magnifies the bias left by rare outcomes that were not drawn, of which a
             # confident classifier has many. So the raw mean must be far from 0 as well.
-            ok |= raw * measure.whole_length <= _RAW_MEAN_ERRORS**2
+            ok |= raw * _draws(measure) <= _RAW_MEAN_ERRORS**2
         other = "the sampler may not be the model's, or draws too few of its rare outcomes"
     else:
         ok = square <= limit + (5 * error) ** 2
@@ -172,8 +176,7 @@ def _zero_mean(
     return Check(
         ok,
         "The mean score is {:.3g} standard deviations from 0, so this is not the information of "
-        "a regular model. The log-density may lack a normaliser that depends on theta (then "
-        f"pass normalized=False), its support may depend on theta, or {other}.",
+        f"a regular model. The support may depend on theta, or {other}. {NOT_A_DENSITY}",
         (jnp.sqrt(square),),
     )
 

@@ -44,9 +44,11 @@ _CHOICES = """A log-density does not say where its mass lies, so choose one:
   km.Continuous(lower, upper)          the integral under the model
   km.Finite(values), km.Counts()       the exact sum over those points, or over 0, 1, 2, ...
   a + b, (a, b)                        the union and the product of such supports
+  km.Gaussian(shape)                   exact, for points that are jointly Normal
   km.Sampled(sampler, key)             the mean over draws from the model
   km.Conditional(covariates, response) for a model of y given x
   km.Empirical(X)                      the mean over data (the empirical Fisher)
+  km.Observed(X)                       minus the mean Hessian over data
   km.Known(value), km.Identity()       a given matrix or diagonal, or none"""
 
 

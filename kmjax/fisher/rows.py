@@ -97,7 +97,7 @@ class Rows(NamedTuple):
         return self.model.rows_per_pass(one.points, one.scores.entries)
 
     def tile(self, indices: Array, real: Array | bool = True, gain: Array | None = None) -> Tile:
-        X, weights = self.measure.tile(indices)
+        X, weights = self.measure.weighted(indices)
         if self.factored:
             log_probs, scores = factored_scores(self.model, X, gain, self.compact)
         elif self.single:
@@ -151,7 +151,8 @@ class Rows(NamedTuple):
         if not self.factored:
             return [column_norms(self.probe().noise)]
         indices = self._spread_indices(0)
-        weights = jnp.nan_to_num(self.measure.tile(indices)[1]) * self.measure.length / len(indices)
+        weights = jnp.nan_to_num(self.measure.weighted(indices)[1])
+        weights *= self.measure.length / len(indices)
         seeded = lambda gain: view(self.tile(indices, gain=gain).scores)
         scores: Any
         scores, noises = detached(jax.vmap(seeded)(jnp.array([1, *_GAINS]))), []

@@ -33,6 +33,12 @@ _MOST_ROWS, _MOST_WORK = 2**16, 2**28
 # A density is far from 0 at an end if, spread over the interval, its log would be above this.
 _FAR_FROM_ZERO = -9
 
+NOT_A_DENSITY = (
+    "If the log-density is multiplied by a weight, leave that out and pass weights=. For random "
+    "censoring or a partial likelihood, use km.Observed(X). If a normaliser that depends on theta "
+    "is missing, add it. Only for an energy, which lacks it on purpose, pass normalized=False."
+)
+
 
 class _Shift(NamedTuple):
     """Means over a measure of what a step in theta, to either side, does to the log-density."""
@@ -119,8 +125,7 @@ def _constant_mass(shift: _Shift, length: int, measure: Measure, exempt: Array) 
     return Check(
         exempt | ~((jnp.abs(shift.excess) > slack) & has_moved),
         "The mean score is 0 at this theta but not next to it: the model's mass changes with "
-        f"theta, by {{:.2g}} of the information. {cause}, or the log-density may lack a normaliser "
-        "that depends on theta (then pass normalized=False).",
+        f"theta, by {{:.2g}} of the information. {cause}. {NOT_A_DENSITY}",
         (2 * shift.excess / shift.square,),
     )
 

@@ -84,7 +84,6 @@ def test_a_missing_normaliser_that_cancels_over_the_covariates():
 
 
 def test_diagonal_and_damping():
-    logit = lambda beta, point: logit_energy(beta, point) - jax.nn.softplus(point[0] @ beta)
     source = km.Conditional(X, km.Finite([False, True]))
     k = km.Fisher(logit, BETA, source, structure="diagonal", damping=0.1)
     p = expit(X @ BETA)
@@ -98,3 +97,37 @@ def test_bad_responses():
         km.Conditional(X, km.Empirical(LABELS))
     with pytest.raises(ValueError, match="at least 100"):
         km.Fisher(energy, BETA, km.Conditional(X, km.Sampled(draw, KEY, 1)), normalized=False)
+
+
+def logit(beta, point):
+    return logit_energy(beta, point) - jax.nn.softplus(point[0] @ beta)
+
+
+@pytest.mark.parametrize(
+    ("conditional", "normalized", "padding"),
+    [
+        (True, True, 0),
+        (False, True, 0),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(True, False, 0), (False, False, 0), (True, True, 1100)]
+        ),
+    ],
+)
+def test_weights_give_the_kernel_of_repeated_rows(float32, conditional, normalized, padding):
+    counts = np.arange(20) % 4
+    wide = np.c_[X, np.zeros((20, padding))]
+    spoiled = np.where(counts[:, None] > 0, wide, np.nan)
+
+    def gram(x, y, weights=None):
+        if conditional:
+            source = km.Conditional(x, km.Finite([0, 1]), weights)
+        else:
+            source = km.Empirical((x, y), weights)
+        options = {"normalized": normalized, "damping": 0.1 if padding else 0}
+        return km.gram(
+            km.Fisher(logit, np.r_[BETA, [0] * padding], source, **options), (wide, LABELS)
+        )
+
+    repeated = gram(np.repeat(wide, counts, axis=0), np.repeat(LABELS, counts))
+    assert_allclose(gram(spoiled, LABELS, counts), repeated, atol=1e-4)

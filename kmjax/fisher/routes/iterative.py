@@ -44,10 +44,10 @@ class Reference(NamedTuple):
     def of(measure: Measure) -> "Reference":
         indices = jnp.arange(measure.length)
         if measure.group_size == 1 or measure.groups == 1:
-            return Reference(*map_tiles(measure.tile, indices, rows_per_tile(1)))
+            return Reference(*map_tiles(measure.weighted, indices, rows_per_tile(1)))
 
         def outcomes(indices: Array) -> tuple[Points, Array]:
-            X, weights = measure.tile(indices)
+            X, weights = measure.weighted(indices)
             return X[1], weights
 
         covariates = measure.tile(indices[:: measure.group_size])[0][0]

@@ -214,5 +214,6 @@ class ByReference(Builder):
         )
 
     def moving(self, metric: Woodbury, rows: Rows, damping: Array) -> Metric:
-        X, weights = map_tiles(rows.measure.tile, jnp.arange(rows.measure.length), rows_per_tile(1))
+        measure = rows.measure
+        X, weights = map_tiles(measure.weighted, jnp.arange(measure.length), rows_per_tile(1))
         return of_points(_scorer(rows), X, safe_sqrt(weights), damping)

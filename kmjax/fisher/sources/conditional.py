@@ -63,12 +63,13 @@ class Conditional(FromData):
         covariates: a batch of x, or a `Stream` of them.
         response: the support of y, a function of one covariate that gives it, or `Sampled`. The
             sampler is `sampler(key, theta, x) -> y`, and makes `num_samples` draws per covariate.
+        weights: how many times each covariate of a batch occurs.
     """
 
     response: Support | ByRow | Sampled
     covariates: Held = reference()
 
-    def __init__(self, covariates: Any, response: Any):
+    def __init__(self, covariates: Any, response: Any, weights: Any = None):
         if isinstance(response, Sampled | ByRow):
             self.response = response
         elif (support := as_support(response)) is not None:
@@ -82,14 +83,14 @@ class Conditional(FromData):
                 f"that gives one, or km.Sampled(sampler, key), got {response!r:.60}. For the mean "
                 "over observed pairs, use km.Empirical((X, y))."
             )
-        self.covariates, self.streamed = read_data(covariates, "Conditional")
+        self.covariates, self.weights, self.streamed = read_data(covariates, weights, "Conditional")
 
     @property
     def batch(self) -> Batch:
         return release(self.covariates)
 
-    def on(self, batch: Batch) -> "Conditional":
-        return Conditional(batch, self.response)
+    def on(self, batch: Batch, weights: Any = None) -> "Conditional":
+        return Conditional(batch, self.response, weights)
 
     def num_points(self) -> int | None:
         each = self.response.num_points()
@@ -172,7 +173,12 @@ class Conditional(FromData):
         return each * self.total
 
     def measure(self, model: Model, located: Located) -> Measure:
-        return self.measure_at(model, self._points(model), located)
+        measure = self.measure_at(model, self._points(model), located)
+        if (weights := release(self.weights)) is None:
+            return measure
+        # A covariate that counts many times is still drawn for only once.
+        draws = measure.group_size * weights.sum() ** 2 / jnp.sum(weights**2)
+        return measure._replace(frequencies=weights / weights.mean(), draws=draws)
 
     def measure_after(self, model: Model, located: Located, before: Array) -> Measure:
         return self.measure_at(model, self._points(model), located, before=before)

@@ -15,20 +15,20 @@ from kmjax.params.domains import reference
 class Empirical(FromData):
     """The mean over the points `X`: the empirical Fisher, which is not the model's information.
 
-    `X` may be a `Stream`.
+    `X` may be a `Stream`. `weights` says how many times each point of a batch occurs.
     """
 
     points: Held = reference()
 
-    def __init__(self, X: Any):
-        self.points, self.streamed = read_data(X, "Empirical")
+    def __init__(self, X: Any, weights: Any = None):
+        self.points, self.weights, self.streamed = read_data(X, weights, "Empirical")
 
     @property
     def batch(self) -> Batch:
         return release(self.points)
 
-    def on(self, batch: Batch) -> "Empirical":
-        return Empirical(batch)
+    def on(self, batch: Batch, weights: Any = None) -> "Empirical":
+        return Empirical(batch, weights)
 
     def example(self) -> Batch:
         return self.batch
@@ -42,4 +42,7 @@ class Empirical(FromData):
 
     def measure(self, model: Model, located: Located) -> Measure:
         X = model.points(self.batch)
-        return Measure(count(X), lambda i: (take(X, i), jnp.full(len(i), 1 / count(X))), "data")
+        weights = jnp.ones(count(X)) if self.weights is None else release(self.weights)
+        total = weights.sum()
+        tile = lambda i: (take(X, i), weights[i] / total)
+        return Measure(count(X), tile, "data", draws=None if self.weights is None else total)
