@@ -1,0 +1,107 @@
+"""The one compiled copy of a log-density that all direct calls share."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from kmjax._runtime.host import float64_on_host, map_on_host, tile_size
+from kmjax._runtime.operations import float64_operation, operation_in
+from kmjax._runtime.precision import with_all_digits
+from kmjax._runtime.tiling import take
+from kmjax.data.batches import Batch
+from kmjax.data.points import Points
+from kmjax.density.model import Model
+
+T = TypeVar("T")
+
+# Rows that only fill a tile up may cost about this many operations.
+_SPARE_WORK = 2**20
+
+
+class Scorer:
+    """A concrete `Model` on the host. Its methods take and give NumPy arrays, in float64.
+
+    They call one program for a tile of points, from a Python loop. theta is an argument of that
+    program, so neither another theta nor another number of points compiles anything.
+
+    Args:
+        model: one without tracers.
+        rows: about how many points the job will score at a time, which sets the size of a tile.
+    """
+
+    def __init__(self, model: Model, rows: int):
+        self.model, self.rows = jax.tree.map(with_all_digits, model), rows
+        leaves = jax.tree.leaves(self.model.parameters)
+        self.theta = np.concatenate([np.asarray(x, np.float64).ravel() for x in leaves])
+        self.size = len(self.theta)
+
+    def flat(self) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        """`Model.flat`. Here the parameters are the vector itself."""
+        return self.theta, lambda vector: vector
+
+    def scores(self, X: Points, gain: Any = 1.0, parameters: Any = None) -> tuple[Any, Any]:
+        """The log-densities and the (n, P) scores of a plain batch. See `Model.scores`."""
+        theta = self.theta if parameters is None else parameters
+        one = lambda tile, real: _score_tile(
+            self.model, theta, np.float64(gain), tile, np.int32(real)
+        )
+        with float64_on_host():
+            return map_on_host(one, X, self._tile_size(X))
+
+    def log_probs(self, X: Points, parameters: Any = None) -> Any:
+        """The log-density of each point of a plain batch."""
+        return self.scores(X, parameters=parameters)[0]
+
+    def points(self, X: Batch) -> Points:
+        """A batch that is not empty as the log-density will see it, checked."""
+        return self.by_tiles(Model.points, self.model, X)
+
+    def by_tiles(self, fn: Callable[[Any, Batch], T], shared: Any, X: Batch) -> T:
+        """`fn(shared, X)` in float64, for a function that treats each point alone."""
+        compiled = operation_in(True, fn)
+        with float64_on_host():
+            try:
+                return map_on_host(lambda tile, _: compiled(shared, tile), X, self._tile_size(X))
+            except ValueError:
+                pass
+            # An error must count its row in the whole batch.
+            return compiled(shared, X)
+
+    def _tile_size(self, X: Batch) -> int:
+        entries = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(X))
+        return tile_size(self.rows, self.size + entries)
+
+
+@float64_operation
+def _score_tile(
+    model: Model, theta: Array, gain: Array, X: Points, real: Array
+) -> tuple[Array, Array]:
+    """A costly log-density takes its tile in blocks, and stops after the `real` rows."""
+    model, rows = model.at(model.flat()[1](theta)), len(jax.tree.leaves(X)[0])
+    work = _work(jax.make_jaxpr(model.log_prob)(take(X, 0)).jaxpr)
+    if (block := max(_SPARE_WORK >> work.bit_length(), 1)) >= min(rows, 2**10):
+        return model.scores(X, gain)
+
+    def add_block(i: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        points = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, i * block, block), X)
+        put = lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, i * block, 0)
+        return jax.tree.map(put, found, model.scores(points, gain))
+
+    blank = jnp.zeros(rows), jnp.zeros((rows, model.size))
+    return jax.lax.fori_loop(0, (real + block - 1) // block, add_block, blank)
+
+
+def _work(program: Jaxpr) -> int:
+    """About how many numbers a traced program computes."""
+    return sum(
+        math.prod(getattr(step.outvars[0].aval, "shape", ()))
+        + step.params.get("length", 1) * sum(map(_work, jaxprs_in_params(step.params)))
+        for step in program.eqns
+        if step.outvars
+    )
