@@ -26,6 +26,7 @@ from kmjax.data.batches import Batch, Padded, as_batch, is_padded
 from kmjax.data.fields import without_origins
 from kmjax.data.points import Points, holds_nan
 from kmjax.params.domains import parameters, require_domains, unwrap
+from kmjax.params.tangents import Freedom, freedoms, on_constraints
 
 # Up to this many parameters, plain scores in float64 are quickest to compile and quick to run.
 SMALL = 1024
@@ -73,10 +74,11 @@ def call_on_point(
 
 
 class Model(Keeps16Bits):
-    """A held log-density and a held theta, both without marks."""
+    """A held log-density and a held theta without their marks, and the `freedoms` of those."""
 
     log_density: Held
     theta: Held
+    freedoms: tuple[Freedom, ...] = eqx.field(static=True, default=())
 
     @property
     def parameters(self) -> PyTree:
@@ -108,13 +110,13 @@ class Model(Keeps16Bits):
         """The model with these `parameters` put into theta."""
         floats, rest = eqx.partition(self.theta, eqx.is_inexact_array)
         moved = jax.tree.unflatten(jax.tree.structure(floats), jax.tree.leaves(parameters))
-        return Model(self.log_density, eqx.combine(moved, rest))
+        return Model(self.log_density, eqx.combine(moved, rest), self.freedoms)
 
     def log_prob(self, x: Points, parameters: PyTree = None) -> Array:
         """The log-density of one point, at theta or with other `parameters` put into it."""
-        return _log_prob(
-            self.log_density, self.theta, self.parameters if parameters is None else parameters, x
-        )
+        parameters = self.parameters if parameters is None else parameters
+        parameters = on_constraints(self.freedoms, parameters, self.parameters)
+        return _log_prob(self.log_density, self.theta, parameters, x)
 
     def log_probs(self, X: Points, parameters: PyTree = None) -> Array:
         """The log-density of each point of a plain batch."""
@@ -244,7 +246,7 @@ def _unsupported(row: int, log_prob: float) -> str:
 def build_model(log_density: Held, theta: Held) -> Model:
     """The model of a held log-density and theta, which must have something to differentiate."""
     require_domains(theta)
-    model = Model(unwrap(log_density), unwrap(theta))
+    model = Model(unwrap(log_density), unwrap(theta), freedoms(theta))
     if not model.size:
         raise TypeError("theta holds no numbers. The order is (log_density, theta, ...).")
     return model
