@@ -240,7 +240,7 @@ def fisher_vectors(theta: Theta, bags: Any, improved: bool = False) -> Array:
         improved: take signed square roots, then scale each row to unit length.
     """
     checked, dtype = _checked(theta), float_type()
-    if hasattr(bags, "shape"):
+    if hasattr(bags, "shape") and not isinstance(bags, Padded):
         bags = to_array(bags)
     if is_traced(theta):
         origin = np.zeros(checked["means"].shape[1], dtype)
