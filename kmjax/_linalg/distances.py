@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax._runtime.policy import policy
+from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.precision import epsilon, is_single
-from kmjax._runtime.tiling import count, pairwise, take
-from kmjax._runtime.transforms import any_mapped, computed_once, detached, with_derivatives_of
+from kmjax._runtime.tiling import count, map_tiles, pairwise, take
+from kmjax._runtime.transforms import (
+    any_mapped,
+    computed_once,
+    detached,
+    tangent_only,
+    with_derivatives_of,
+)
 
 DIRECT_DIMENSIONS = 8  # up to here, direct differences cost no more than writing the result
+_RUN = 16  # beyond, so many coordinates are written out in each step of a loop
 _SMALL = 2**19  # below this n x m x d, the matmul does not repay its compile time
 _FEW_POINTS = 8  # nor does it with fewer points than this on one side
 _CENTRE_POINTS = 32  # the mean of so many points is as good a centre as that of all
@@ -48,24 +55,59 @@ def reduce_coordinates(
 
     `term` is elementwise, and each of `params` is one number or one per coordinate.
     """
-    dim = A.high.shape[1]
+    (n, dim), m = A.high.shape, len(B.high)
+    is_steered = policy().steers_compiler and n * m > 2**16
     if not 0 < dim <= DIRECT_DIMENSIONS:
         reduce = jnp.prod if product else jnp.sum
-        return pairwise(lambda a, b: reduce(term(difference(a, b), *params)), A, B)
+        by_pairs = pairwise(lambda a, b: reduce(term(difference(a, b), *params)), A, B)
+        if not (dim and is_steered and min(n, m) >= _RUN):
+            return by_pairs
+        return _reduce_in_runs(term, *detached((A, B, params)), product) + tangent_only(by_pairs)
     transpose: Callable[[Array], Array] = jnp.transpose
-    if policy().steers_compiler and len(A.high) * len(B.high) > 2**16:
+    if is_steered:
         # XLA fuses a plain transpose, and the slicing of a tile, into the loop over pairs, which
         # then does not vectorise and is 5 times slower. It does not fuse a matmul.
         transpose = functools.partial(jnp.inner, jnp.eye(dim), precision="highest")
-    rows, columns = jax.tree.map(transpose, (A, B))
-    terms = (
-        term(
-            difference(take(rows, (i, slice(None), None)), take(columns, (None, i))),
-            *(jnp.broadcast_to(param, dim)[i] for param in params),
-        )
-        for i in range(dim)
-    )
+    spread = [jnp.broadcast_to(param, dim) for param in params]
+    terms = _terms(term, *jax.tree.map(transpose, (A, B)), spread)
     return functools.reduce(jnp.multiply if product else jnp.add, terms)
+
+
+def _terms(
+    term: Callable[..., Array], rows: Coordinates, columns: Coordinates, params: Sequence[Array]
+) -> Iterator[Array]:
+    """The matrix of each coordinate's term, for points whose coordinates lie along axis 0."""
+    for i in range(count(rows)):
+        u = difference(take(rows, (i, slice(None), None)), take(columns, (None, i)))
+        yield term(u, *(param[i] for param in params))
+
+
+def _reduce_in_runs(
+    term: Callable[..., Array],
+    A: Coordinates,
+    B: Coordinates,
+    params: Sequence[Array],
+    product: bool,
+) -> Array:
+    """`reduce_coordinates` by a loop over runs of coordinates, each of which is written out.
+
+    On a CPU that is vectorised over the pairs, and 2 to 5 times as fast as a reduction in each.
+    Its derivatives would be slower.
+    """
+    dim, combine = A.high.shape[1], jnp.multiply if product else jnp.add
+    runs = np.arange(-(-dim // _RUN) * _RUN).reshape(-1, _RUN)
+    in_runs = lambda tree: jax.tree.map(lambda x: x.T[np.minimum(runs, dim - 1)], tree)
+    shared = in_runs(B), [runs < dim, *in_runs([jnp.broadcast_to(x, dim) for x in params])]
+    real_term = lambda u, is_real, *params: jnp.where(is_real, term(u, *params), int(product))
+
+    def step(total: Array, run: Any) -> tuple[Array, None]:
+        return combine(total, functools.reduce(combine, _terms(real_term, *run))), None
+
+    def tile(A: Coordinates) -> Array:
+        start = jnp.full((count(A), count(B)), float(product))
+        return jax.lax.scan(step, start, (in_runs(A), *shared))[0]
+
+    return map_tiles(tile, A, rows_per_tile(4 * count(B)))
 
 
 def squared_distances(

@@ -67,3 +67,16 @@ def test_gradient_never_holds_all_differences(float32):
     gradient = jax.jit(jax.vmap(jax.grad(loss, (0, 1)), (0, None)))
     compiled = gradient.lower(jnp.ones((2, d)), jnp.ones((n, d))).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * n * n * d / 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [9, 37])
+def test_sums_and_products_over_many_coordinates_of_many_points(dim, precision):
+    rng = np.random.default_rng(0)
+    X, Y, scales = rng.normal(size=(901, dim)), rng.normal(size=(333, dim)), np.arange(20, 20 + dim)
+    gaps = (X[:, None] - Y) / scales
+    K, tolerance = np.exp(-np.abs(gaps).sum(axis=2)), precision(1e-5, 1e-12)
+    np.testing.assert_allclose(km.gram(km.Laplace(scales), X, Y), K, tolerance)
+    slopes = jax.grad(lambda k: km.gram(k, X, Y).sum())(km.Laplace(scales)).lengthscale
+    np.testing.assert_allclose(slopes, np.einsum("nm,nmd->d", K, np.abs(gaps)) / scales, 1e-4)
+    assert (km.gram(km.Delta(), X, X[:333]) == np.eye(901, 333)).all()
