@@ -36,7 +36,8 @@ def small_samples(monkeypatch):
 
 
 def test_nearest_and_gram_and_diag(float32, monkeypatch):
-    monkeypatch.setattr(policy, "CPU", policy.CPU._replace(held_entries=30))
+    monkeypatch.setattr(policy, "CPU", policy.CPU._replace(strip_entries=30))
+    monkeypatch.setattr("kmjax.ops.neighbours._LEAST_ROWS", 1)
     order = np.argsort(-TRUTH)[:, :12]
     for points in X, in_batches(X), km.Stream(lambda: iter([X[:2], X[:0], X[2:].tolist()])):
         values, indices = km.nearest(km.RBF(), QUERIES, points, top=12)
