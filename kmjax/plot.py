@@ -123,11 +123,12 @@ def posterior(
         raise TypeError(f"Expected the result of km.regress, got {type(posterior).__name__}.")
     x = _grid(x)
     means = np.asarray(posterior.mean(x)).reshape(len(x), -1)
-    reach = 1.96 * np.sqrt(np.asarray(posterior.variance(x)))
+    variances = np.asarray(posterior.variance(x)).reshape(len(x), -1)
+    reaches = np.broadcast_to(1.96 * np.sqrt(variances), means.shape)
     functions = np.empty((0, *means.shape)) if key is None else posterior.sample(key, x, number)
     functions = np.asarray(functions).reshape(len(functions), *means.shape)
     ax = _axes(ax, xlabel="x", ylabel="f(x)")
-    for mean, drawn in zip(means.T, functions.T, strict=True):
+    for mean, reach, drawn in zip(means.T, reaches.T, functions.T, strict=True):
         colour = ax.plot(x, mean, **style)[0].get_color()
         ax.fill_between(x.ravel(), mean - reach, mean + reach, color=colour, alpha=0.2, linewidth=0)
         ax.plot(x, drawn, color=colour, linewidth=0.5)

@@ -1,5 +1,6 @@
-"""The choice of how to solve `gram + noise`, and the way that never holds the matrix."""
+"""The choice of how to condition a process on its data, and the way that holds no matrix."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
@@ -8,64 +9,91 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._linalg.krylov import Preconditioner
-from kmjax._runtime.tiling import map_tiles
-from kmjax.data.batches import Batch
-from kmjax.gp.systems import TOLERANCE, Dense, Features, Predictor, System, embed_finite
+from kmjax._runtime.checks import require
+from kmjax._runtime.tiling import count, map_tiles
+from kmjax.gp.inducing import Inducing, Summary, summarise
+from kmjax.gp.laplace import LaplaceApproximation, OnFeatures, OnPoints
+from kmjax.gp.observations import Observations, finite_means, residuals
+from kmjax.gp.predictors import Predictor
+from kmjax.gp.systems import TOLERANCE, Dense, Features, LinearSystem, System, embed_finite
 from kmjax.kernel import on_float64_plans, on_plans
 from kmjax.ops.products import feature_count, multiply
-from kmjax.ops.solving import Iterative, MatrixFree, noise_vector
+from kmjax.ops.solving import Iterative, MatrixFree
+from kmjax.params.domains import unwrap
 from kmjax.plans.base import Embedding, Plan
 
 T = TypeVar("T")
-Method = Literal["direct", "iterative"] | Iterative
+Method = Literal["direct", "iterative"] | Iterative | Inducing
+Settings = Iterative | Inducing | None
 
 
-def as_method(method: Method) -> Iterative | None:
-    """The settings of the iterative method, or None for the direct one."""
-    if isinstance(method, Iterative):
-        return method
-    if method not in ("direct", "iterative"):
-        raise ValueError(f"method must be 'direct', 'iterative' or km.Iterative(), got {method!r}.")
-    return Iterative() if method == "iterative" else None
+def as_method(method: Method, data: Observations) -> Settings:
+    """The settings of a method, or None for the direct one."""
+    if isinstance(method, str) and method in ("direct", "iterative"):
+        settings = Iterative() if method == "iterative" else None
+    elif not isinstance(settings := unwrap(method), Iterative | Inducing):
+        raise ValueError(
+            "method must be 'direct', 'iterative', km.Iterative() or km.Inducing(Z), got "
+            f"{method!r:.60}."
+        )
+    if isinstance(settings, Iterative) and data.likelihood is not None:
+        raise ValueError("The iterative method takes no likelihood. Use method=km.Inducing(...).")
+    return method if isinstance(method, Inducing) else settings
 
 
 def by_method(fn: Callable[..., T]) -> Callable[..., T]:
-    """An operation on plans whose last argument is a method.
+    """An operation on plans whose last argument is the settings of a method.
 
-    A direct method works in float64. An iterative one is bulk work, in the caller's precision.
+    The iterative method is bulk work, in the caller's precision. The others work in float64.
     """
     direct, iterative = on_float64_plans(fn), on_plans(fn)
 
     def call(*args: Any) -> T:
-        return (direct if args[-1] is None else iterative)(*args)
+        return (iterative if isinstance(args[-1], Iterative) else direct)(*args)
 
     return call
 
 
-def build_system(
-    plan: Plan,
-    X: Batch,
-    y: Array,
-    noise: Array,
-    noiseless: int,
-    method: Iterative | None = None,
-    tolerance: float = TOLERANCE,
-) -> System:
-    """The cheapest system for a plan. `noiseless` points are known to have no noise."""
-    A, noise = embed_finite(plan, X), noise_vector(noise, len(y))
-    m = feature_count(plan, A)
-    if m < len(y) and not 0 < noiseless <= m and (method is None or m <= method.rank):
-        return Features(plan, A, y, noise, tolerance)
-    if method is None:
-        return Dense(plan, A, y, noise, tolerance)
-    return Krylov(MatrixFree.build(plan, A, noise, method), y)
+def condition(
+    plan: Plan, data: Observations, method: Settings, tolerance: float = TOLERANCE
+) -> tuple[System, Summary | None]:
+    """The cheapest system for some data with their masks applied, and its inducing points."""
+    A, summary = embed_finite(plan, data.X), None
+    if isinstance(method, Inducing):
+        if data.likelihood is None:
+            require(data.noise > 0, "Inducing points need a positive noise, and this one is 0.")
+        summary = summarise(plan, data.X, method)
+        plan = summary.of(plan)
+        A = plan.embed(data.X)
+    if data.likelihood is None:
+        return linear_system(plan, A, data, method, tolerance), summary
+    c, kind = math.prod(data.likelihood.shape), data.likelihood.kind
+    # The softmax factors c matrices of the points, but the weights of all classes together.
+    size = feature_count(plan, A) * (c if kind == "softmax" else 1)
+    is_thin = summary is not None or size < count(A)
+    prior = OnFeatures.of(plan, A, c) if is_thin else OnPoints.of(plan, A, c, kind)
+    mean = finite_means(data.mean, data.X, c)
+    y = data.likelihood.observations(data.y, mean)
+    return LaplaceApproximation(prior, data.likelihood, y, mean, tolerance), summary
 
 
-class Krylov(System):
+def linear_system(
+    plan: Plan, A: Embedding, data: Observations, method: Settings, tolerance: float = TOLERANCE
+) -> LinearSystem:
+    """The cheapest system for observations with Normal noise."""
+    y, m = residuals(data), feature_count(plan, A)
+    is_thin = m < len(y) and not 0 < data.noiseless <= m
+    if isinstance(method, Iterative) and not (is_thin and m <= method.rank):
+        return Krylov(MatrixFree.build(plan, A, data.noise, method), y)
+    system = Features if is_thin or isinstance(method, Inducing) else Dense
+    return system(plan, A, y, data.noise, tolerance)
+
+
+class Krylov(LinearSystem):
     """By products with the matrix: O(n^2) time for each step, and O(n) memory."""
 
     def __init__(self, matrix: MatrixFree, y: Array):
-        self.matrix, self.y, self.weights = matrix, y, matrix.solve(y)
+        self.matrix, self.y, self.noise, self.weights = matrix, y, matrix.noise, matrix.solve(y)
 
     def log_determinant(self) -> Array:
         return self.matrix.log_determinant()
@@ -99,7 +127,7 @@ class KrylovPredictor(Predictor):
 
     def variance(self, plan: Plan, B: Embedding) -> Array:
         cross, solved = self._solved(plan, B)
-        return jnp.maximum(plan.diagonal(B) - jnp.sum(cross * solved, axis=0), 0)
+        return (plan.diagonal(B) - jnp.sum(cross * solved, axis=0))[:, None, None]
 
     def covariance(self, plan: Plan, B: Embedding) -> Array:
         explained = lambda tile: multiply(plan, B, self.points, self._solved(plan, tile)[1]).T

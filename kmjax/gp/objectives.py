@@ -1,6 +1,5 @@
 """Measures of how well a kernel suits labelled data."""
 
-import math
 from typing import Any
 
 import jax
@@ -11,37 +10,52 @@ from kmjax._runtime.checks import require
 from kmjax._runtime.precision import epsilon
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.labels import require_same_index
-from kmjax.gp.methods import Method, as_method, build_system, by_method
-from kmjax.gp.observations import as_observations, as_targets, columns, targets
+from kmjax.gp.methods import Method, Settings, as_method, by_method, condition, linear_system
+from kmjax.gp.observations import (
+    Observations,
+    as_observations,
+    as_targets,
+    columns,
+    targets,
+    with_masks_applied,
+)
 from kmjax.gp.systems import embed_finite, tiled_gram
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans, on_plans
 from kmjax.ops.products import feature_count
-from kmjax.ops.solving import Iterative
 from kmjax.plans.base import Plan
 
 
 def log_marginal_likelihood(
-    k: Kernel, X: Any, y: Any, noise: Any, *, method: Method = "direct"
+    k: Kernel,
+    X: Any,
+    y: Any,
+    noise: Any = None,
+    *,
+    likelihood: Any = None,
+    outputs: int | None = None,
+    mean: Any = None,
+    method: Method = "direct",
 ) -> Array:
-    """`log N(y; 0, gram + noise)`, summed over the columns of `y`. Higher is better.
+    """The evidence: `log N(y; mean, gram + noise)`, summed over the columns of `y`.
 
-    `y` has shape (n,) or (n, c). `noise` is a variance: a number, a mark, or one per point.
-    A kernel with m < n features takes O(n m^2) time, and any other O(n^3). With
-    `method="iterative"` or an `Iterative`, it is a stochastic estimate in memory linear in n.
+    Higher is better. The arguments are those of `regress`. With a `likelihood` it is Laplace's
+    approximation, with `Inducing` points a lower bound, and with the iterative method a stochastic
+    estimate.
 
     Examples:
         >>> round(float(km.log_marginal_likelihood(km.RBF(), [0.0], [2.0], noise=1.0)), 4)
         -2.2655
     """
-    return _log_marginal_likelihood(as_kernel(k), *as_observations(X, y, noise), as_method(method))
+    data = as_observations(X, y, noise, mean, likelihood, outputs)
+    return _log_marginal_likelihood(as_kernel(k), data, as_method(method, data))
 
 
-def leave_one_out(k: Kernel, X: Any, y: Any, noise: Any) -> Array:
+def leave_one_out(k: Kernel, X: Any, y: Any, noise: Any, *, mean: Any = None) -> Array:
     """The mean squared error of predicting each target from all the others. Lower is better.
 
     It is in closed form, with the cost of the direct `log_marginal_likelihood`.
     """
-    return _leave_one_out(as_kernel(k), *as_observations(X, y, noise))
+    return _leave_one_out(as_kernel(k), as_observations(X, y, noise, mean))
 
 
 def alignment(k: Kernel, X: Any, y: Any) -> Array:
@@ -54,19 +68,21 @@ def alignment(k: Kernel, X: Any, y: Any) -> Array:
 
 
 @by_method
-def _log_marginal_likelihood(
-    plan: Plan, X: Batch, y: Batch, noise: Array, noiseless: int, method: Iterative | None
-) -> Array:
-    y = columns(targets(y, X))
-    system = build_system(plan, X, y, noise, noiseless, method)
-    spread = y.shape[1] * system.log_determinant() + y.size * math.log(2 * math.pi)
-    return -0.5 * (system.quadratic() + spread)
+def _log_marginal_likelihood(plan: Plan, data: Observations, method: Settings) -> Array:
+    data = with_masks_applied(data)
+    system, summary = condition(plan, data, method)
+    if summary is None:
+        return system.log_evidence()
+    # Titsias's bound pays for the variance that the inducing points leave unexplained.
+    whole, explained = (part.diagonal(part.embed(data.X)) for part in (plan, summary.of(plan)))
+    return system.log_evidence() - jnp.vdot(system.precisions(), whole - explained) / 2
 
 
 @on_float64_plans
-def _leave_one_out(plan: Plan, X: Batch, y: Batch, noise: Array, noiseless: int) -> Array:
-    system = build_system(plan, X, columns(targets(y, X)), noise, noiseless)
-    return jnp.mean(system.held_out_residuals() ** 2)
+def _leave_one_out(plan: Plan, data: Observations) -> Array:
+    data = with_masks_applied(data)
+    system = linear_system(plan, embed_finite(plan, data.X), data, None)
+    return jnp.mean(system.held_out_residuals() ** 2, where=jnp.isfinite(system.noise)[:, None])
 
 
 def _centred(M: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Gaussian process regression, whose mean is kernel ridge regression."""
+"""The posteriors of Gaussian processes: regression, with any likelihood, and classification."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,54 +6,66 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from kmjax._runtime.checks import checked, require, require_finite
-from kmjax._runtime.holding import require_key
-from kmjax._runtime.limits import positive_integer, require_memory
-from kmjax._runtime.precision import Wide, in_working_precision, with_all_digits
-from kmjax._runtime.tiling import count, map_tiles, take
-from kmjax.data.batches import Batch, as_batch, match
-from kmjax.gp.methods import Method, as_method, build_system, by_method
-from kmjax.gp.observations import as_observations, columns, targets
-from kmjax.gp.systems import TOLERANCE, FeaturePredictor, Predictor
+from kmjax._runtime.checks import checked
+from kmjax._runtime.holding import Held, require_key
+from kmjax._runtime.limits import positive_integer
+from kmjax._runtime.precision import Wide, with_all_digits
+from kmjax._runtime.tiling import take
+from kmjax._runtime.transforms import is_traced
+from kmjax.data.batches import Batch, as_batch
+from kmjax.data.labels import require_same_index
+from kmjax.gp.likelihoods import Categorical, FromFunction, Likelihood
+from kmjax.gp.methods import Method, Settings, as_method, by_method, condition
+from kmjax.gp.moments import Fitted, Prediction
+from kmjax.gp.observations import (
+    Observations,
+    as_noise,
+    as_observations,
+    as_targets,
+    targets,
+    with_masks_applied,
+)
+from kmjax.gp.predictors import FeaturePredictor
+from kmjax.gp.systems import TOLERANCE
 from kmjax.kernel import Kernel, as_kernel, set_up
-from kmjax.ops.solving import Iterative, unconverged
-from kmjax.plans.base import Embedding, Plan
+from kmjax.ops.solving import Iterative
+from kmjax.plans.base import Plan
 
 # This many points show the layout of the data, and tell a saved posterior's kernel from another.
 EXAMPLES = 8
 
 
-class Fitted(eqx.Module):
-    """The solved system and its points. Regression on features keeps only `EXAMPLES` of them."""
-
-    predictor: Predictor
-    points: Batch
-    one_target: bool = eqx.field(static=True)
-
-
 class Posterior(eqx.Module):
-    """A Gaussian process given data. It is a pytree, with the kernel's set-up work done."""
+    """A Gaussian process given data. It is a pytree, with the kernel's set-up work done.
+
+    Its moments are those of the latent function, without noise. A likelihood with c outputs
+    couples its functions, so their variances and covariances have axes of length c.
+    """
 
     kernel: Wide[Kernel]
+    prior_mean: Wide[Held]
+    likelihood: Wide[Likelihood | None]
     fitted: Wide[Fitted]
     method: Iterative | None = eqx.field(static=True)
 
-    def _predict(self, moment: Callable[..., Array], X: Any, *more: Any) -> Array:
-        return moment(self.kernel.value, self.fitted, as_batch(X), *more, self.method)
+    def _predict(self, result: Callable[..., Array], X: Any, *more: Any) -> Array:
+        model = self.kernel.value, self.prior_mean.value, self.fitted
+        return _predict(*model, as_batch(X), result, more, self.method)
 
     def mean(self, X: Any) -> Array:
-        """The posterior mean at each point: shape (m,), or (m, c) if `y` had c columns."""
-        return self._predict(_mean, X)
+        """The mean at each point: shape (m,), or (m, c) for c columns of `y` or c outputs."""
+        return self._predict(Prediction.mean, X)
 
     def variance(self, X: Any) -> Array:
-        """The posterior variance of the function at each point, without noise: shape (m,)."""
-        return self._predict(_variance, X)
+        """The variance at each point: shape (m,), or (m, c) for a likelihood with c outputs."""
+        return self._predict(Prediction.variance, X, self.likelihood.value)
 
     def covariance(self, X: Any) -> Array:
-        """The posterior covariance of the function between the points, without noise: (m, m)."""
-        return self._predict(_covariance, X)
+        """The covariance between the points: (m, m), or (m, c, m, c) for such a likelihood."""
+        return self._predict(Prediction.covariance, X, self.likelihood.value)
 
     def sample(self, key: Array, X: Any, num_samples: int = 1) -> Array:
         """Joint draws of the function, without noise: (num_samples, m) or (num_samples, m, c).
@@ -61,82 +73,144 @@ class Posterior(eqx.Module):
         The covariance may be singular, as it is at repeated points. No jitter is added.
         """
         number = positive_integer(num_samples, "num_samples")
-        return self._predict(_sample, X, require_key(key), number)
+        return self._predict(Prediction.sample, X, require_key(key), number)
+
+    def log_density(self, X: Any, y: Any, noise: Any = None) -> Array:
+        """The predictive log-density of each new observation, by itself: shape (m,).
+
+        `noise` is that of the new observations. It defaults to the one that the data shared.
+        """
+        require_same_index(X=X, y=y, noise=noise)
+        if (likelihood := self.likelihood.value) is None:
+            noise = None if noise is None else as_noise(noise)
+            return self._predict(Prediction.normal_log_density, X, as_targets(y), noise)
+        if noise is not None:
+            raise TypeError("This posterior has a likelihood, which holds its own noise.")
+        return self._predict(Prediction.log_density, X, likelihood, likelihood.read(y))
+
+
+class Classifier(Posterior):
+    """The posterior of a categorical likelihood.
+
+    With two classes, its latent function is the log-odds of the second.
+    """
+
+    likelihood: Wide[Categorical]  # type: ignore[assignment]
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The distinct labels, in the order of the columns of `probabilities`."""
+        return self.likelihood.value.classes.labels
+
+    def probabilities(self, X: Any) -> Array:
+        """The (m, c) chances of the classes, averaged over the posterior of the functions."""
+        return self._predict(Prediction.probabilities, X, self.likelihood.value)
+
+    def predict(self, X: Any) -> Any:
+        """The most probable label at each point. Under `jit`, the labels must be numbers."""
+        best = jnp.argmax(self.probabilities(X), axis=1)
+        return (jnp.asarray(self.classes) if is_traced(best) else self.classes)[best]
+
+
+def posterior_of(
+    k: Kernel, mean: Held, likelihood: Likelihood | None, fitted: Wide[Fitted], method: Settings
+) -> Posterior:
+    """The posterior with these parts."""
+    # Predictions must use the very hyperparameters of the fit, under the user's `jit` too.
+    model = (Wide(jax.tree.map(with_all_digits, part)) for part in (k, mean, likelihood))
+    cls: Any = Classifier if isinstance(likelihood, Categorical) else Posterior
+    return cls(*model, fitted, method if isinstance(method, Iterative) else None)
 
 
 @checked
-def regress(k: Kernel, X: Any, y: Any, noise: Any, *, method: Method = "direct") -> Posterior:
-    """The posterior of a zero-mean Gaussian process: `mean`, `variance`, `covariance`, `sample`.
+def regress(
+    k: Kernel,
+    X: Any,
+    y: Any,
+    noise: Any = None,
+    *,
+    likelihood: Any = None,
+    outputs: int | None = None,
+    mean: Any = None,
+    method: Method = "direct",
+) -> Posterior:
+    """A Gaussian process given data: `mean`, `variance`, `covariance`, `sample`, `log_density`.
 
-    `y` has shape (n,) or (n, c). `noise` is a variance: a number, a mark, or one per point. The
-    mean is kernel ridge regression with `noise` as the penalty. With `method="iterative"` or an
-    `Iterative`, the Gram matrix is never held.
+    A kernel with m < n features takes O(n m^2) time, and any other O(n^3).
+
+    Args:
+        k: the prior covariance of each latent function.
+        X: a batch of n points.
+        y: targets of shape (n,) or (n, c). For a `likelihood`, any batch of n observations.
+        noise: a variance: a number, a mark, or one per point, where infinity masks the point. The
+            posterior mean is kernel ridge regression with this penalty.
+        likelihood: in place of `noise`, the log-density `f(latent, y)` of one observation given
+            the function's value, or "categorical" for labels. Laplace's method is used.
+        outputs: the number of independent functions, whose values `latent` then holds. For
+            "categorical", it states that the classes are the whole numbers below it.
+        mean: the prior mean, by default 0: a number, one for each function, or a function of one
+            point.
+        method: "direct"; "iterative" or an `Iterative`, which never hold the Gram matrix; or
+            `Inducing` points.
 
     Examples:
         >>> posterior = km.regress(km.RBF(), [0.0], [2.0], noise=1.0)
         >>> posterior.mean([0.0]).tolist(), posterior.variance([0.0]).tolist()
         ([1.0], [0.5])
     """
-    arguments, settings = as_observations(X, y, noise), as_method(method)
-    k = set_up(as_kernel(k))
-    # Predictions must use the very hyperparameters of the fit, under the user's `jit` too.
-    kernel = Wide(jax.tree.map(with_all_digits, k))
-    return Posterior(kernel, _fit(k, *arguments, settings), settings)
+    data = as_observations(X, y, noise, mean, likelihood, outputs)
+    k, settings = set_up(as_kernel(k)), as_method(method, data)
+    return posterior_of(k, data.mean, data.likelihood, _fit(k, data, settings), settings)
+
+
+def classify(
+    k: Kernel,
+    X: Any,
+    labels: Any,
+    *,
+    outputs: int | None = None,
+    mean: Any = None,
+    method: Method = "direct",
+) -> Classifier:
+    """`regress` with `likelihood="categorical"`: adds `classes`, `probabilities` and `predict`.
+
+    The labels may be of any type. Two classes take the logistic function, and more the softmax.
+
+    Examples:
+        >>> classifier = km.classify(4.0 * km.RBF(), [0, 1, 4, 5], ["low", "low", "high", "high"])
+        >>> classifier.predict([0.5, 4.5]).tolist()
+        ['low', 'high']
+    """
+    options = {"outputs": outputs, "mean": mean, "method": method}
+    posterior = regress(k, X, labels, likelihood="categorical", **options)
+    assert isinstance(posterior, Classifier)
+    return posterior
 
 
 @by_method
-def _fit(
-    plan: Plan, X: Batch, y: Batch, noise: Array, noiseless: int, method: Iterative | None
-) -> Wide[Fitted]:
-    y = targets(y, X)
+def _fit(plan: Plan, data: Observations, method: Settings) -> Wide[Fitted]:
+    data = with_masks_applied(data)
     # The tolerance is looser than the objectives', so that whatever `fit` reaches can be used.
-    system = build_system(plan, X, columns(y), noise, noiseless, method, 2 * TOLERANCE)
+    system, summary = condition(plan, data, method, 2 * TOLERANCE)
     predictor = system.predictor()
-    points = take(X, slice(EXAMPLES)) if isinstance(predictor, FeaturePredictor) else X
-    return Wide(Fitted(predictor, points, y.ndim == 1))
-
-
-def _embed(plan: Plan, fitted: Wide[Fitted], X: Batch) -> tuple[Predictor, Embedding]:
-    predictor = in_working_precision(fitted.value.predictor)
-    return predictor, plan.embed(match(X, fitted.value.points))
-
-
-@by_method
-def _mean(plan: Plan, fitted: Wide[Fitted], X: Batch, _: Iterative | None) -> Array:
-    predictor, B = _embed(plan, fitted, X)
-    mean = map_tiles(lambda B: predictor.mean(plan, B), B, predictor.tile_rows)
-    return mean[:, 0] if fitted.value.one_target else mean
+    points = take(data.X, slice(EXAMPLES)) if isinstance(predictor, FeaturePredictor) else data.X
+    if data.likelihood is None:
+        least, one_target = data.noise.min(), targets(data.y, data.X).ndim == 1
+        noise = jnp.where(jnp.all((data.noise == least) | jnp.isinf(data.noise)), least, jnp.inf)
+    else:
+        noise, one_target = jnp.full((), jnp.inf, float), not data.likelihood.shape
+    y = take(data.y, slice(EXAMPLES)) if isinstance(data.likelihood, FromFunction) else None
+    return Wide(Fitted(predictor, points, y, summary, noise, one_target))
 
 
 @by_method
-def _variance(plan: Plan, fitted: Wide[Fitted], X: Batch, _: Iterative | None) -> Array:
-    predictor, B = _embed(plan, fitted, X)
-    variance = map_tiles(lambda B: predictor.variance(plan, B), B, predictor.tile_rows)
-    require(jnp.isfinite(variance) | ~jnp.isfinite(plan.diagonal(B)), unconverged())
-    return variance
-
-
-@by_method
-def _covariance(plan: Plan, fitted: Wide[Fitted], X: Batch, _: Iterative | None) -> Array:
-    remedy = "posterior.variance gives its diagonal."
-    require_memory((count(X), count(X)), "The covariance", remedy, copies=2)
-    predictor, B = _embed(plan, fitted, X)
-    C, is_good = predictor.covariance(plan, B), jnp.isfinite(plan.diagonal(B))
-    require(jnp.isfinite(C) | ~jnp.outer(is_good, is_good), unconverged())
-    return jnp.where(jnp.eye(len(C), dtype=bool), jnp.maximum(C, 0), (C + C.T) / 2)
-
-
-@by_method
-def _sample(
-    plan: Plan, fitted: Wide[Fitted], X: Batch, key: Array, number: int, _: Iterative | None
+def _predict(
+    plan: Plan,
+    mean: Held,
+    fitted: Wide[Fitted],
+    X: Batch,
+    result: Callable[..., Array],
+    more: tuple[Any, ...],
+    _: Iterative | None,
 ) -> Array:
-    predictor, B = _embed(plan, fitted, X)
-    require_finite(plan.diagonal(B), "The kernel")
-    mean = map_tiles(lambda B: predictor.mean(plan, B), B, predictor.tile_rows)
-    require_memory((number, *mean.shape), "The sample", "Lower num_samples.", copies=2)
-    root = predictor.covariance_root(plan, B)
-    require(jnp.isfinite(root), unconverged())
-    # Drawn in float32, so that a key gives the same functions in either precision.
-    noise = jax.random.normal(key, (number, root.shape[1], mean.shape[1]), jnp.float32)
-    draws = mean + jnp.einsum("mr,src->smc", root, noise)
-    return draws[..., 0] if fitted.value.one_target else draws
+    return result(Prediction(plan, mean, fitted, X), *more)

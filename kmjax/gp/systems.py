@@ -3,9 +3,9 @@
 Objectives and regression see only `System` and `Predictor`.
 """
 
+import math
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,6 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from kmjax._linalg import cholesky
-from kmjax._linalg.roots import symmetric_root
 from kmjax._runtime.checks import require
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.policy import rows_per_tile
@@ -21,44 +20,39 @@ from kmjax._runtime.precision import epsilon, float_type
 from kmjax._runtime.tiling import count, fold_tiles, map_tiles, sum_tiles, take
 from kmjax._runtime.transforms import tangent_only
 from kmjax.data.batches import Batch
+from kmjax.gp.predictors import DensePredictor, FeaturePredictor, Gain, Predictor
 from kmjax.ops.products import feature_count
+from kmjax.ops.solving import masked
 from kmjax.plans.base import Embedding, Plan
 
 # The share of a result that round-off may reach, by the estimates below.
 TOLERANCE = 4e-3
 
 
-class Predictor(eqx.Module):
-    """The posterior at a tile `B` of points, embedded by the plan."""
-
-    weights: Array
-
-    @property
-    def tile_rows(self) -> int:
-        """How many points to predict at once."""
-        return rows_per_tile(len(self.weights))
-
-    def mean(self, plan: Plan, B: Embedding) -> Array:
-        """The (rows, c) means."""
-        raise NotImplementedError
-
-    def variance(self, plan: Plan, B: Embedding) -> Array:
-        """The variances of the latent function."""
-        raise NotImplementedError
-
-    def covariance(self, plan: Plan, B: Embedding) -> Array:
-        """Its covariance matrix, up to round-off."""
-        raise NotImplementedError
-
-    def covariance_root(self, plan: Plan, B: Embedding) -> Array:
-        """A matrix R for which `R @ R.T` is the covariance."""
-        remedy = "Sample at fewer points, or use few features, as km.random_features gives."
-        require_memory((count(B), count(B)), "The covariance", remedy, copies=4)
-        return symmetric_root(self.covariance(plan, B), plan.diagonal(B).max(initial=0))
-
-
 class System:
-    """`C = gram + diag(noise)` with (n, c) targets `y`. It lives inside one operation."""
+    """A Gaussian process given its observations. It lives inside one operation."""
+
+    def log_evidence(self) -> Array:
+        """The log marginal likelihood."""
+        raise NotImplementedError
+
+    def precisions(self) -> Array:
+        """The precision of each observation, summed over the functions."""
+        raise NotImplementedError
+
+    def predictor(self) -> Predictor:
+        """What prediction needs, as a pytree of arrays."""
+        raise NotImplementedError
+
+
+class LinearSystem(System):
+    """`C = gram + diag(noise)` with (n, c) targets `y`, which are 0 where the noise is infinite.
+
+    Such a point is masked: it has the row and the column of the identity in C.
+    """
+
+    y: Array
+    noise: Array
 
     def log_determinant(self) -> Array:
         """`log det C`."""
@@ -72,9 +66,12 @@ class System:
         """Each target less its prediction from all other points."""
         raise NotImplementedError
 
-    def predictor(self) -> Predictor:
-        """What prediction needs, as a pytree of arrays."""
-        raise NotImplementedError
+    def log_evidence(self) -> Array:
+        spread = self.log_determinant() + jnp.isfinite(self.noise).sum() * math.log(2 * math.pi)
+        return -0.5 * (self.quadratic() + self.y.shape[1] * spread)
+
+    def precisions(self) -> Array:
+        return self.y.shape[1] / self.noise
 
 
 def embed_finite(plan: Plan, X: Batch) -> Embedding:
@@ -93,7 +90,7 @@ def embed_finite(plan: Plan, X: Batch) -> Embedding:
 def tiled_gram(plan: Plan, A: Embedding) -> Array:
     """The Gram matrix of an embedded batch, whose gradient stores no other matrix of its size."""
     n = count(A)
-    remedy = 'Use method="iterative", or few features, as km.nystrom and km.random_features give.'
+    remedy = 'Use method=km.Inducing(...) or "iterative", or few features, as km.nystrom gives.'
     require_memory((n, n), "The Gram matrix", remedy, copies=2)
     if n <= (limit := rows_per_tile(2 * n)):
         return plan.block(A, A)
@@ -111,16 +108,20 @@ def _require_resolved(error: Array, tolerance: float, noise: Array) -> None:
     )
 
 
-class Dense(System):
+class Dense(LinearSystem):
     """By the Cholesky factor of the whole matrix: O(n^3) time and O(n^2) memory."""
 
     def __init__(self, plan: Plan, A: Embedding, y: Array, noise: Array, tolerance: float):
-        self.points, self.y = A, y
-        self.C = tiled_gram(plan, A) + jnp.eye(len(y)) * noise
+        self.points, self.y, self.noise = A, y, jnp.broadcast_to(noise, len(y))
+        self.kept, finite = masked(noise)
+        K = tiled_gram(plan, A)
+        self.C = (K * jnp.outer(self.kept, self.kept) if noise.ndim else K) + jnp.eye(
+            len(y)
+        ) * finite
         self.L = cholesky.factor(self.C)
         # Rounding moves each entry by a share of the diagonal, and the inverse magnifies that by
         # one over the least eigenvalue at unit diagonal. One step of inverse iteration finds it.
-        diagonal = jax.lax.stop_gradient(plan.diagonal(A) + noise)[:, None]
+        diagonal = jax.lax.stop_gradient(self.kept * plan.diagonal(A) + finite)[:, None]
         probes = jnp.sqrt(diagonal) * np.random.default_rng(0).normal(size=(len(y), 2))
         solved = cholesky.solve(self.C, self.L, jnp.concatenate([y, probes], axis=1))
         self.weights, images = solved[:, :-2], solved[:, -2:]
@@ -137,28 +138,11 @@ class Dense(System):
         return self.weights / jnp.diagonal(cholesky.inverse(self.C, self.L))[:, None]
 
     def predictor(self) -> Predictor:
-        return DensePredictor(self.weights, self.L, self.points)
+        gain = Gain(self.L[None], self.kept[None] if self.kept.ndim else None)
+        return DensePredictor(self.weights, gain, self.points)
 
 
-class DensePredictor(Predictor):
-    factor: Array
-    points: Embedding
-
-    def mean(self, plan: Plan, B: Embedding) -> Array:
-        return plan.block(B, self.points) @ self.weights
-
-    def _explained(self, plan: Plan, B: Embedding) -> Array:
-        return solve_triangular(self.factor, plan.block(B, self.points).T, lower=True)
-
-    def variance(self, plan: Plan, B: Embedding) -> Array:
-        return jnp.maximum(plan.diagonal(B) - jnp.sum(self._explained(plan, B) ** 2, axis=0), 0)
-
-    def covariance(self, plan: Plan, B: Embedding) -> Array:
-        explained = self._explained(plan, B)
-        return plan.block(B, B) - explained.T @ explained
-
-
-class Features(System):
+class Features(LinearSystem):
     """As ridge regression on m < n features: O(n m^2) time, a tile of features at a time.
 
     Woodbury's identity squares the condition number and subtracts large numbers. So a QR pass
@@ -174,7 +158,8 @@ class Features(System):
             f"The Gram matrix is singular and cannot be factored: the kernel has {m} features "
             f"for {n} points, and the noise is 0. Give a positive noise.",
         )
-        self.plan, self.data, self.noise, self.tolerance = plan, (A, y, noise), noise, tolerance
+        self.y, self.noise = y, jnp.broadcast_to(noise, n)
+        self.plan, self.data, self.tolerance = plan, (A, y, self.noise), tolerance
         self.limit = max(rows_per_tile(m + c), 2 * m)
 
         def scaled(data: Any, indices: Array, real: Array) -> tuple[Array, Array]:
@@ -212,7 +197,7 @@ class Features(System):
         _require_resolved(error, tolerance, noise)
 
     def log_determinant(self) -> Array:
-        return jnp.log(self.noise).sum() + 2 * jnp.log(self.pivots).sum()
+        return jnp.log(masked(self.noise)[1]).sum() + 2 * jnp.log(self.pivots).sum()
 
     def quadratic(self) -> Array:
         return self.misfit
@@ -222,7 +207,8 @@ class Features(System):
 
         def tile(data: Any) -> tuple[Array, Array]:
             A, y, noise = data
-            return y - predictor.mean(self.plan, A), 1 - predictor.variance(self.plan, A) / noise
+            variance = predictor.variance(self.plan, A).ravel()
+            return y - predictor.mean(self.plan, A), 1 - variance / noise
 
         residuals, unexplained = map_tiles(tile, self.data, self.limit)
         _require_resolved(epsilon() / jnp.maximum(unexplained.min(), 0), self.tolerance, self.noise)
@@ -230,20 +216,3 @@ class Features(System):
 
     def predictor(self) -> Predictor:
         return FeaturePredictor(self.weights, self.root)
-
-
-class FeaturePredictor(Predictor):
-    root: Array
-
-    def mean(self, plan: Plan, B: Embedding) -> Array:
-        return plan.features(B) @ self.weights
-
-    def variance(self, plan: Plan, B: Embedding) -> Array:
-        return jnp.sum(self.covariance_root(plan, B) ** 2, axis=1)
-
-    def covariance(self, plan: Plan, B: Embedding) -> Array:
-        root = self.covariance_root(plan, B)
-        return root @ root.T
-
-    def covariance_root(self, plan: Plan, B: Embedding) -> Array:
-        return plan.features(B) @ self.root

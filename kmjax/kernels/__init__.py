@@ -2,6 +2,7 @@
 
 from kmjax.algebra import Constant
 from kmjax.kernel import positive_field
+from kmjax.kernels.bags import mean_embedding
 from kmjax.kernels.characteristic import Bochner, Laplace, Polya
 from kmjax.kernels.discrete import Delta, Subset, indicators
 from kmjax.kernels.freezing import freeze
@@ -37,6 +38,7 @@ __all__ = [
     "exp",
     "freeze",
     "indicators",
+    "mean_embedding",
     "normalize",
     "polynomial",
     "positive_field",

@@ -2,15 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from kmjax._linalg.arithmetic import Scaled
 from kmjax._runtime.holding import Held, hold_function, release
 from kmjax._runtime.precision import Wide, in_float64, is_wide
+from kmjax._runtime.transforms import nan_unless, safe_sqrt, tangent_only
 from kmjax._tracing.calling import apply
 from kmjax._tracing.labels import has_integers, require_in_range
 from kmjax._tracing.thresholds import points_for
@@ -19,8 +22,10 @@ from kmjax.data.batches import Batch, as_batch
 from kmjax.data.fields import Retyped, Table, Unusable
 from kmjax.kernel import Kernel, as_kernel
 from kmjax.params.printing import call
-from kmjax.plans.base import Plan, Traits, require_features
+from kmjax.plans.base import Embedding, Plan, Traits
 from kmjax.plans.mapped import Mapped
+
+T = TypeVar("T")
 
 
 def map_points(phi: Held, X: Batch) -> Batch:
@@ -43,8 +48,16 @@ class Warp(Kernel):
     def _plan(self) -> Plan:
         if not isinstance(self.phi, Kernel):
             return _OnImages(self.kernel._plan(), self.phi)
-        require_features(features := self.phi._plan(), "warp")
-        return _OnFeatures(self.kernel._plan(), features)
+        inner, source = self.kernel._plan(), self.phi._plan()
+        if source.traits.has_features:
+            return _OnFeatures(inner, source)
+        if not inner.traits.profile:
+            raise TypeError(
+                "warp by a kernel without finitely many features needs a function of the distance "
+                "alone, such as RBF, Matern or RationalQuadratic with one lengthscale. For any "
+                "other, approximate phi with km.nystrom or km.random_features."
+            )
+        return _OnDistances(inner, source)
 
 
 class _OnImages(Mapped):
@@ -72,6 +85,47 @@ class _OnFeatures(Mapped):
             # The features of float64 points keep their digits, as the points themselves would.
             return in_float64(lambda *args: Wide(features(*args)))(self.source, X)
         return features(self.source, X)
+
+
+class _OnDistances(Plan):
+    """An `isotropic` plan at the distance between the feature vectors of `source`."""
+
+    isotropic: Plan
+    source: Plan
+
+    @property
+    def traits(self) -> Traits:
+        both = Traits.inherited(self.isotropic.traits, self.source.traits)
+        return Traits(stationary=both.stationary, smooth=both.smooth)
+
+    def _profile(self, squares: Array) -> Array:
+        profile = self.isotropic.traits.profile
+        assert profile
+        return profile(squares)
+
+    def _on_line(self, method: Callable[[Any, Any], T], A: Embedding, B: Embedding) -> T:
+        """A `method` of the isotropic plan, between 0 and a number at each of the distances."""
+        distances = safe_sqrt(self.source.squared_distances(A, B))
+        values = method(*map(self.isotropic.embed, (distances.ravel(), jnp.zeros(1))))
+        return jax.tree.map(lambda x: x.reshape(distances.shape), values)
+
+    def embed(self, X: Batch) -> Embedding:
+        return self.source.embed(X)
+
+    def block(self, A: Embedding, B: Embedding) -> Array:
+        squares = self.source.squared_distances(A, B)
+        # Round-off may leave a square below 0. At 0 itself, `maximum` would halve its derivatives.
+        return self._profile(jnp.where(squares < 0, 0, squares))
+
+    def diagonal(self, A: Embedding) -> Array:
+        return self._profile(jnp.zeros(1)) * nan_unless(jnp.isfinite(self.source.diagonal(A)))
+
+    def log_block(self, A: Embedding, B: Embedding) -> Scaled:
+        return self._on_line(self.isotropic.log_block, A, B)
+
+    def squared_distances(self, A: Embedding, B: Embedding) -> Array:
+        exact = jax.lax.stop_gradient(self._on_line(self.isotropic.squared_distances, A, B))
+        return exact + tangent_only(super().squared_distances(A, B))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,8 +242,9 @@ def _factors(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
 
 
 def warp(k: Kernel, phi: Callable[[Any], Any] | Kernel) -> Kernel:
-    """`k(phi(s), phi(t))`. A finite-feature kernel as `phi` stands for its features.
+    """`k(phi(s), phi(t))`. A kernel as `phi` stands for its features.
 
+    If it has no finite list of them, `k` must be isotropic, and is taken at `distance(phi, s, t)`.
     Arrays inside `phi`, such as the weights of an Equinox network, are hyperparameters.
     """
     return Warp(as_kernel(k), phi if isinstance(phi, Kernel) else hold_function(phi, "phi"))

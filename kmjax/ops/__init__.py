@@ -1,6 +1,6 @@
 """The compiled operations on any kernel."""
 
-from kmjax.ops.approximations import nystrom, random_features
+from kmjax.ops.approximations import choose, nystrom, random_features
 from kmjax.ops.dense import diag, distance, features, gram
 from kmjax.ops.derivatives import gradient_gram
 from kmjax.ops.logs import log_gram
@@ -12,6 +12,7 @@ from kmjax.ops.spacing import median_distance
 
 __all__ = [
     "Iterative",
+    "choose",
     "diag",
     "distance",
     "features",

@@ -1,6 +1,8 @@
 """Finite-feature approximations of kernels: random Fourier features, and Nystrom's."""
 
+import dataclasses
 import math
+import operator
 from typing import Any
 
 import equinox as eqx
@@ -11,21 +13,26 @@ from jax import Array
 
 from kmjax._linalg.monomials import MOST_FEATURES
 from kmjax._linalg.whitening import whiten_matrix
-from kmjax._runtime.checks import checked, require_finite
+from kmjax._runtime.checks import checked, require, require_finite
 from kmjax._runtime.holding import Held, pin, release, require_key
 from kmjax._runtime.limits import positive_integer, require_memory, require_size
 from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.precision import Wide, callers_type, in_working_precision
+from kmjax._runtime.precision import Wide, callers_type, epsilon, in_working_precision
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax.data.batches import Batch, as_batch, match
 from kmjax.data.points import vectors
 from kmjax.kernel import Kernel, WithSetUp, as_kernel, on_float64_plans, on_plans, set_up
+from kmjax.kernels.bags import OverBags
 from kmjax.ops.dense import features
-from kmjax.ops.solving import factor_greedily
-from kmjax.params.domains import reference
+from kmjax.ops.solving import checked_noise, factor_greedily
+from kmjax.params.domains import number as as_number
+from kmjax.params.domains import reference, unwrap
 from kmjax.params.printing import call
 from kmjax.plans.base import Plan, Traits
+from kmjax.plans.combined import Combined
 from kmjax.plans.features import Features
+from kmjax.plans.mapped import Mapped
+from kmjax.plans.weighted import Weighted, _Normalized
 
 
 def feature_number(num_features: int) -> int:
@@ -113,7 +120,7 @@ class Nystrom(WithSetUp):
         done = self._set_up()
         assert done.whitener is not None
         whitener = in_working_precision(done.whitener.value)
-        return _OnLandmarks(done.kernel._plan(), release(done.landmarks), whitener)
+        return OnLandmarks(done.kernel._plan(), release(done.landmarks), whitener)
 
 
 @on_float64_plans
@@ -124,7 +131,9 @@ def _whitener(plan: Plan, landmarks: Batch) -> Wide[Array]:
     return Wide(whiten_matrix(plan.block(Z, Z), lambda _: least)[0])
 
 
-class _OnLandmarks(Features):
+class OnLandmarks(Features):
+    """The features `inner(x, landmarks) @ whitener`, whose kernel is never above `inner`."""
+
     inner: Plan
     landmarks: Batch
     whitener: Array
@@ -141,11 +150,30 @@ class _OnLandmarks(Features):
         return map_tiles(tile, A, rows_per_tile(len(self.whitener)))
 
 
+def exact_plan(plan: Plan) -> Plan:
+    """`plan` with the kernel that each `OnLandmarks` approximates in its place.
+
+    It follows only the rules that keep order, so the result less `plan` is itself a kernel. If
+    nothing is approximated, the result is `plan` itself.
+    """
+    if isinstance(plan, OnLandmarks):
+        return exact_plan(plan.inner)
+    if isinstance(plan, Combined):
+        parts = tuple(map(exact_plan, plan.parts))
+        is_same = all(map(operator.is_, parts, plan.parts))
+        return plan if is_same else dataclasses.replace(plan, parts=parts)
+    if isinstance(plan, Mapped | Weighted | OverBags) and not isinstance(plan, _Normalized):
+        inner = exact_plan(plan.inner)
+        return plan if inner is plan.inner else dataclasses.replace(plan, inner=inner)
+    return plan
+
+
 @checked
 def nystrom(k: Kernel, X: Any, rank: int) -> Kernel:
     """`k(s, Z) k(Z, Z)^+ k(Z, t)`, with up to `rank` points Z of `X` chosen by pivoted Cholesky.
 
-    The points are chosen once, here. The hyperparameters of `k` stay trainable.
+    The points are chosen once, here. The hyperparameters of `k` stay trainable. A posterior adds
+    what the approximation leaves out to its variances.
     """
     if not count(X := as_batch(X)):
         raise ValueError("nystrom needs at least one point.")
@@ -161,3 +189,38 @@ def _landmarks(plan: Plan, X: Batch, rank: int) -> Batch:
     A = plan.embed(X)
     require_finite(plan.diagonal(A), "The kernel")
     return take(X, factor_greedily(plan, A, rank)[1])
+
+
+def choose(k: Kernel, X: Any, number: int, noise: Any = 0.0) -> Array:
+    """The indices of `number` points of `X` that greedily maximise `det(gram + noise)`, in order.
+
+    They are prototypes of the data, or with a Fisher kernel a D-optimal design. Each is the point
+    of greatest posterior variance given those before it. To go beyond the rank of the Gram matrix,
+    give a positive `noise`. It takes O(n number^2) time.
+
+    Examples:
+        >>> km.choose(km.RBF(), [0.0, 0.1, 1.0, 3.0], 3).tolist()
+        [0, 3, 2]
+    """
+    if positive_integer(number, "number") > count(X := as_batch(X)):
+        raise ValueError(f"choose cannot take {number} of {count(X)} points.")
+    if np.ndim(unwrap(noise := as_number(noise))):
+        raise ValueError("The noise of choose must be one variance, which all points share.")
+    return _chosen(as_kernel(k), X, int(number), noise)
+
+
+@on_float64_plans
+def _chosen(plan: Plan, X: Batch, number: int, noise: Any) -> Array:
+    A, noise = plan.embed(X), checked_noise(noise, count(X))
+    require_finite(diagonal := plan.diagonal(A), "The kernel")
+    factor, pivots, _ = factor_greedily(plan, A, number, noise)
+    # What the earlier points leave of each pivot is resolved, unless it is near their round-off.
+    explained = jnp.sum(jnp.triu(factor[:, pivots], 1) ** 2, axis=0)
+    resolved = diagonal[pivots] + noise - explained > 16 * number * epsilon() * diagonal[pivots]
+    require(
+        resolved,
+        "The Gram matrix plus noise has rank {} on these points, up to round-off, so nothing "
+        "decides the choice of further ones. Raise the noise, or choose fewer.",
+        jnp.argmin(resolved),
+    )
+    return pivots

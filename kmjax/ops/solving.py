@@ -54,18 +54,29 @@ class Iterative:
             raise ValueError(f"tolerance must lie between 0 and 1, got {self.tolerance}.")
 
 
-def factor_greedily(plan: Plan, A: Embedding, rank: int) -> tuple[Array, Array, Array]:
-    """The pivoted Cholesky factor of a plan on an embedded batch."""
+def factor_greedily(
+    plan: Plan, A: Embedding, rank: int, noise: Array | float = 0.0
+) -> tuple[Array, Array, Array]:
+    """The pivoted Cholesky factor of a plan on an embedded batch, with `noise` in its pivots."""
     rank = min(rank, count(A))
     # The factor, and the copy and the basis of its singular value decomposition.
     require_memory((rank, count(A)), "The low-rank factor", "Lower the rank.", copies=3)
     plan, A = detached((plan, A))
     column = lambda pivot: plan.block(take(A, pivot[None]), A)[0]
-    return krylov.pivoted_cholesky(column, plan.diagonal(A), rank)
+    return krylov.pivoted_cholesky(column, plan.diagonal(A) + noise, rank)
+
+
+def masked(noise: Array) -> tuple[Array, Array]:
+    """0 for a point that an infinite noise masks and else 1, and the noise with 1 at those."""
+    kept = jnp.isfinite(noise)
+    return kept.astype(noise.dtype), jnp.where(kept, noise, 1)
 
 
 class MatrixFree(eqx.Module):
-    """`gram + diag(noise)` for a plan on an embedded batch, with its preconditioner."""
+    """`gram + diag(noise)` for a plan on an embedded batch, with its preconditioner.
+
+    A masked point has the row and the column of the identity, and 0 in every solution.
+    """
 
     plan: Plan
     points: Embedding
@@ -77,16 +88,23 @@ class MatrixFree(eqx.Module):
     def build(plan: Plan, points: Embedding, noise: Array, settings: Iterative) -> "MatrixFree":
         factor, _, left = factor_greedily(plan, points, settings.rank)
         floor = left.mean() + epsilon() * jnp.sum(factor**2, axis=0).max()
-        preconditioner = krylov.Preconditioner.build(factor, jax.lax.stop_gradient(noise) + floor)
+        noise = jnp.broadcast_to(noise, len(left))
+        kept, finite = masked(jax.lax.stop_gradient(noise))
+        preconditioner = krylov.Preconditioner.build(factor * kept[None], finite + kept * floor)
         return MatrixFree(plan, points, noise, preconditioner, settings)
 
     def multiply(self, V: Array, mapped: bool = False) -> Array:
-        return multiply(self.plan, self.points, self.points, V, mapped) + self.noise[:, None] * V
+        kept, noise = masked(self.noise[:, None])
+        return kept * multiply(self.plan, self.points, self.points, kept * V, mapped) + noise * V
 
     def attempt(self, B: Array) -> tuple[Array, Array]:
         """The solution for the columns of `B`, or NaN, and the residual. Safe inside a loop."""
         limits = self.settings.tolerance, self.settings.max_steps
-        return krylov.conjugate_gradients(self.multiply, B, self.preconditioner, *limits)
+        kept, _ = masked(self.noise[:, None])
+        X, residual = krylov.conjugate_gradients(
+            self.multiply, kept * B, self.preconditioner, *limits
+        )
+        return kept * X, residual
 
     def solve(self, B: Array) -> Array:
         """The solution for the columns of `B`."""
@@ -124,15 +142,16 @@ def unconverged() -> str:
     return f"{message} {USE_X64}: float32 may be unable to get closer." if is_single() else message
 
 
-def noise_vector(noise: Any, n: int) -> Array:
-    """A noise argument as n variances, checked."""
+def checked_noise(noise: Any, n: int) -> Array:
+    """A noise argument, checked to be one variance or n of them."""
     require_domains(noise)
     noise = unwrap(noise)
     if noise.shape not in ((), (n,)):
         raise ValueError(f"noise must be one variance or {n}, one per point, got {noise.shape}.")
-    require(~jnp.isposinf(noise), "noise is infinite. To ignore a point, leave its row out.")
+    if not noise.ndim:
+        require(noise != jnp.inf, "noise is infinite. To mask points, give one noise per point.")
     require(noise >= 0, "noise is a variance and must be non-negative, got {}.", noise.min())
-    return jnp.broadcast_to(noise, n)
+    return noise
 
 
 def solve(
@@ -164,5 +183,5 @@ def _solve(plan: Plan, X: Batch, b: Batch, noise: Any, method: Iterative) -> Arr
     A = plan.embed(X)
     require_finite(B, "b")
     require_finite(plan.diagonal(A), "The kernel")
-    system = MatrixFree.build(plan, A, noise_vector(noise, len(B)), method)
+    system = MatrixFree.build(plan, A, checked_noise(noise, len(B)), method)
     return shaped_like(system.solve(B), b)
