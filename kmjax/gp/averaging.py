@@ -68,7 +68,7 @@ def softmax_means(means: Array, covariances: Array) -> Array:
     half = special.ndtri(_sobol(_SOFTMAX_NODES // 2, c))
     nodes = np.concatenate([half, -half]).T
     # A shift that all classes share changes nothing, and would only add to the error.
-    centring = np.eye(c) - 1 / c
+    centring = jnp.eye(c) - 1 / c
 
     def one(mean: Array, covariance: Array) -> Array:
         latent = mean[:, None] + _root(centring @ covariance @ centring) @ nodes

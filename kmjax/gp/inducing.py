@@ -110,4 +110,5 @@ def _spread_rows(X: Batch, number: int) -> Array:
         return after[best], candidates[best]
 
     farthest = jnp.full(len(rows), 4 * norms.max() + 1)
-    return jnp.asarray(rows)[jax.lax.scan(pick, farthest, rng.random((number, _CANDIDATES)))[1]]
+    draws = jnp.asarray(rng.random((number, _CANDIDATES)))
+    return jnp.asarray(rows)[jax.lax.scan(pick, farthest, draws)[1]]

@@ -15,12 +15,12 @@ from kmjax.data.reading import labelled
 
 
 def _as_column(labels: Any) -> Any:
-    """Labels of any type as an array of shape (n,), in which a missing one is None or NaN."""
+    """Labels of any type as an array of shape (n,), in which None, NaN or a mask is missing."""
+    array: Any
     if isinstance(found := labelled(labels), nw.DataFrame) and found.shape[1] == 1:
         found = found[:, 0]
     if isinstance(found, nw.Series):
-        array = found.to_numpy()
-        array = np.where(found.is_null().to_numpy(), None, array) if found.null_count() else array
+        array = np.ma.masked_array(found.to_numpy(), found.is_null().to_numpy())
     elif isinstance(labels, list | tuple):
         # NumPy would take tuples apart, and turn the numbers that stand beside text into text.
         kinds = set(map(type, labels))

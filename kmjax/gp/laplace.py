@@ -254,7 +254,12 @@ class _LogPosterior(eqx.Module):
 
         infinity = jnp.full((), jnp.inf, float)
         x = jnp.zeros((self.prior.matrix.shape[1], self.mean.shape[1]))
-        start = _Point(x, jnp.zeros_like(self.mean), infinity, infinity), infinity, 0, False
+        start = (
+            _Point(x, jnp.zeros_like(self.mean), infinity, infinity),
+            infinity,
+            0,
+            jnp.bool(False),
+        )
         goes_on = lambda state: (state[2] < _MOST_FACTORISATIONS) & ~state[3]
         point, _, _, converged = jax.lax.while_loop(goes_on, round_of_steps, start)
         return point.x, converged

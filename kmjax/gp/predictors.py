@@ -96,8 +96,8 @@ class Gain(eqx.Module):
         assert self.scale is not None
         solve = jax.vmap(lambda L, b: cho_solve((L, True), b))
         solved = solve(self.factor, self.scale * columns.T)
-        if (V := self.loadings) is not None:
-            shared = cho_solve((self.coupling, True), jnp.sum(V * solved[:, None], 0).ravel())
+        if (V := self.loadings) is not None and (N := self.coupling) is not None:
+            shared = cho_solve((N, True), jnp.sum(V * solved[:, None], 0).ravel())
             solved -= solve(self.factor, jnp.sum(V * shared.reshape(V.shape[1:]), axis=1))
         return (self.scale * solved).T
 
@@ -108,11 +108,11 @@ class Gain(eqx.Module):
         """
         scaled = cross[None] if self.scale is None else self.scale[:, :, None] * cross
         explained = solve_triangular(self.factor, scaled, lower=True)
-        if (V := self.loadings) is None:
+        if (V := self.loadings) is None or (N := self.coupling) is None:
             return explained, explained[:, :0]
         solved = solve_triangular(self.factor, explained, lower=True, trans=1)
         loaded = jax.lax.collapse(V[..., None] * solved[:, None], 1, 3)
-        return explained, jax.vmap(lambda b: solve_triangular(self.coupling, b, lower=True))(loaded)
+        return explained, jax.vmap(lambda b: solve_triangular(N, b, lower=True))(loaded)
 
 
 class DensePredictor(Predictor):

@@ -261,7 +261,7 @@ def test_the_bound_has_derivatives_in_the_inducing_points_and_reaches_the_eviden
     assert_allclose([slope, bend], [(above - below) / 2e-4, (above - 2 * at + below) / 1e-8], 1e-4)
     assert not np.any(jax.tree.leaves(jax.grad(bound)(km.Inducing(km.Fixed(Z)))))
     for complete in 30, 1000, np.r_[X, X]:
-        assert bound(km.Inducing(complete)) == pytest.approx(bound("direct"), abs=1e-6)
+        assert bound(km.Inducing(complete)) == pytest.approx(float(bound("direct")), abs=1e-6)
     normal = lambda f, y: jax.scipy.stats.norm.logpdf(y, f, 0.1**0.5)
     found = km.log_marginal_likelihood(km.RBF(0.8), X, y, likelihood=normal, method=km.Inducing(Z))
     assert found == pytest.approx(at)
