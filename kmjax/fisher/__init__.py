@@ -8,6 +8,7 @@ from kmjax.fisher.problem import Relative
 from kmjax.fisher.sources.conditional import Conditional
 from kmjax.fisher.sources.empirical import Empirical
 from kmjax.fisher.sources.given import Identity, Known
+from kmjax.fisher.sources.observed import Observed
 from kmjax.fisher.sources.sampled import Sampled
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Fisher",
     "Identity",
     "Known",
+    "Observed",
     "Relative",
     "Sampled",
     "information",

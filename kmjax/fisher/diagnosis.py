@@ -17,6 +17,7 @@ from kmjax.fisher.pipeline import work_out
 from kmjax.fisher.problem import Problem
 from kmjax.fisher.routes.admission import points_of
 from kmjax.fisher.routes.choice import first_score
+from kmjax.fisher.routes.direct import is_direct
 from kmjax.fisher.scores.records import Factored, Scores
 from kmjax.fisher.scores.tracing import factored_scores
 from kmjax.fisher.sources.given import Given
@@ -69,7 +70,7 @@ def _factored(problem: Problem, X: Batch | None) -> tuple[str, ...] | None:
         return ()
     if X is not None:
         records = jax.eval_shape(lambda: _scores_at(problem, X)).records
-    elif isinstance(problem.source, Given):
+    elif isinstance(problem.source, Given) or is_direct(problem.source):
         return None
     else:
         records = jax.eval_shape(lambda: _own_scores(problem)).records

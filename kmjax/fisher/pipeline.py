@@ -24,6 +24,7 @@ from kmjax.fisher.moving_kinks import Kink, find_kink
 from kmjax.fisher.problem import Problem
 from kmjax.fisher.routes.base import Builder
 from kmjax.fisher.routes.choice import choose_route
+from kmjax.fisher.routes.direct import direct_information, is_direct
 from kmjax.fisher.routes.known import known_metric
 from kmjax.fisher.routes.woodbury import ByReference
 from kmjax.fisher.sources.given import Given
@@ -39,6 +40,8 @@ _ROUNDED_THETA = (
 
 def work_out(problem: Problem) -> Wide[Information]:
     """The information of a problem. Its findings hold the checks, which have not been read."""
+    if is_direct(problem.source):
+        return direct_information(problem)
     still, source = detached(problem), problem.source
     located = detached(still.source.locate(still.model))
     builder, float64 = choose_route(still, located)

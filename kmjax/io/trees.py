@@ -90,7 +90,9 @@ def _parts(node: Any) -> _Parts:
             "/damping": problem.given_damping,
         }
         settings = problem.structure, problem.normalized
-        rebuilt = lambda new: Problem(Model(new[2], new[0]), new[1], new[3], *settings)
+        rebuilt = lambda new: Problem(
+            Model(new[2], new[0], problem.model.freedoms), new[1], new[3], *settings
+        )
         return _Parts(children, lambda new: ReadyFisher(Wide(rebuilt(new)), node.information))
     pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
     # These nodes only say how their value is treated, so they add nothing to the name.

@@ -13,11 +13,15 @@ from kmjax.params.domains import leaves
 
 
 class Freedom(NamedTuple):
-    """What its marks say about one float leaf of theta, kept after `unwrap` has removed them."""
+    """What its marks say about one float leaf of theta, kept after `unwrap` has removed them.
+
+    A kernel has a score for every leaf. The errors of an estimate leave out the `Fixed` ones.
+    """
 
     trained: bool
     simplex: bool
     symmetric: bool
+    scored: bool = True
 
     def project(self, step: Any) -> Any:
         """The part of a step of the leaf that keeps its sum or its symmetry."""
@@ -41,10 +45,12 @@ def on_constraints(kept: tuple[Freedom, ...], parameters: PyTree, origin: PyTree
     The projection is linear, so a function of the result is exactly constant across the
     constraints, and its derivatives of every order lie along them.
     """
-    if not any(freedom.simplex or freedom.symmetric for freedom in kept):
+    if not any(x.simplex or x.symmetric or not x.scored for x in kept):
         return parameters
 
     def leaf(freedom: Freedom, value: Array, start: Array) -> Array:
+        if not freedom.scored:
+            return jax.lax.stop_gradient(value)
         if not freedom.simplex:
             return freedom.project(value)
         # Rounding is mended by a division, as a subtraction would swamp a tiny weight.

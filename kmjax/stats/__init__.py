@@ -3,13 +3,15 @@
 from kmjax.stats.diagnosing import diagnose
 from kmjax.stats.goodness_of_fit import ksd, stein_test
 from kmjax.stats.independence import hsic, hsic_test
-from kmjax.stats.inference import influence, standard_errors
+from kmjax.stats.inference import covariance, influence, standard_errors
 from kmjax.stats.score_testing import score_test
 from kmjax.stats.stein import Stein
+from kmjax.stats.tables import summary
 from kmjax.stats.two_sample import mmd, mmd_test
 
 __all__ = [
     "Stein",
+    "covariance",
     "diagnose",
     "hsic",
     "hsic_test",
@@ -20,4 +22,5 @@ __all__ = [
     "score_test",
     "standard_errors",
     "stein_test",
+    "summary",
 ]

@@ -1,8 +1,9 @@
-"""What a Fisher kernel says about theta on a sample: standard errors and influence."""
+"""What a Fisher kernel says about theta on a sample: its covariance, and each point's influence."""
 
-import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,82 +11,144 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from kmjax._linalg.whitening import reciprocal
-from kmjax._runtime.checks import checked
-from kmjax._runtime.holding import PyTree
+from kmjax._runtime.checks import checked, require
+from kmjax._runtime.holding import Held, PyTree, pin_function, release
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.operations import float64_operation, operation_in
-from kmjax._runtime.precision import floats, in_working_precision
+from kmjax._runtime.precision import Wide, floats
 from kmjax._runtime.tiling import count
-from kmjax._runtime.transforms import detached, is_traced, nan_unless
-from kmjax.data.batches import Batch, as_batch
-from kmjax.fisher.kernel import ReadyFisher, fisher_in, problem_of, ready
-from kmjax.fisher.routes.dense import Full
-from kmjax.fisher.routes.whitened import Whitened
-from kmjax.fisher.sources.conditional import Conditional
+from kmjax._runtime.transforms import safe_sqrt
+from kmjax._tracing.calling import apply
+from kmjax.data.batches import Batch
+from kmjax.data.points import as_points
+from kmjax.fisher.kernel import ReadyFisher
+from kmjax.fisher.samples import require_whole
 from kmjax.kernel import Kernel, plan_of
+from kmjax.params.tangents import Freedom, free_directions
+from kmjax.stats.sandwich import group_codes, sandwich
+from kmjax.stats.studies import LEAST_PART, Inverse, study_of
 
-# A parameter takes part in a redundant direction if its share of it is above this.
-LEAST_PART = 1e-6
+Function = Callable[[PyTree], PyTree]
 
 
-def on_sample(k: Kernel, X: Any, who: str, exact: bool = True) -> tuple[ReadyFisher, Batch]:
-    """The Fisher kernel `k` for the sample `X`, whose own covariates a conditional one takes.
+class Spread(NamedTuple):
+    """Estimates, whose covariance is `loadings @ middle @ loadings.T` if they are identified."""
 
-    With `exact`, the kernel must have the full and undamped information.
-    """
-    problem = problem_of(fisher := fisher_in(k, who))
-    if not count(X := as_batch(X)):
-        raise ValueError(f"{who} needs at least one point.")
-    if exact and (problem.damped or problem.structure != "full"):
-        raise ValueError(
-            f"{who} is right only with the full information. Build the kernel without damping or "
-            "another structure."
+    estimates: PyTree
+    loadings: Array
+    middle: Array
+    is_identified: Array
+
+
+def spread_of(
+    who: str, k: Kernel, X: Any, robust: bool, groups: Any, lags: Any, weights: Any, of: Any
+) -> Wide[Spread]:
+    """The work behind `covariance`, `standard_errors` and `summary`, of which `who` names one."""
+    if not isinstance(robust, bool | np.bool):
+        raise TypeError(
+            f"robust must be True or False, got {robust!r:.60}. For clustered errors pass "
+            "groups=labels, and for Newey-West's pass lags=number."
         )
-    if isinstance(source := problem.source, Conditional):
-        covariates = source.accept_covariates(X)
-        if source.streamed is not None or not _are_same(covariates, source.batch):
-            source = source.on(covariates)
-            return ReadyFisher.of(dataclasses.replace(problem, source=source)), X
-    return ready(fisher), X
+    function = None if of is None else pin_function(of, "of")
+    study = study_of(k, X, weights, who)
+    if robust or groups is not None or lags is not None:
+        codes = None if groups is None else group_codes(groups, X, count(study.X))
+        inverse, squares = sandwich(study, codes, lags)
+    else:
+        if not study.is_own_sample:
+            study.tiles()  # This checks the points.
+        inverse, squares = study.inverse(who), None
+    model = study.problem.model
+    return _spread(model.theta, model.freedoms, function, inverse, squares, study.total)
 
 
-def _are_same(first: Batch, second: Batch) -> bool:
-    layouts = {jax.tree.structure(batch) for batch in (first, second)}
-    if is_traced((first, second)) or len(layouts) > 1:
-        return False
-    return all(map(np.array_equal, jax.tree.leaves(first), jax.tree.leaves(second)))
+@float64_operation
+def _spread(
+    theta: Held,
+    freedoms: tuple[Freedom, ...],
+    of: Held,
+    inverse: Wide[Inverse],
+    squares: Wide[Array] | None,
+    total: Array,
+) -> Wide[Spread]:
+    parameters, rest = eqx.partition(release(theta), eqx.is_inexact_array)
+    vector, unravel = ravel_pytree(jax.tree.map(floats, parameters))
 
+    def values(vector: Array) -> tuple[Array, PyTree]:
+        tree = unravel(vector)
+        if of is not None:
+            tree = jax.tree.map(floats, apply(release(of), given=(eqx.combine(tree, rest),)))
+        return ravel_pytree(tree)[0], tree
 
-def unit_whitener(k: ReadyFisher) -> tuple[Array, Array, Array]:
-    """The whitener at unit diagonal, the scales of the parameters, and the redundant directions.
-
-    The last are orthonormal columns, filled up with zeros. Call this inside float64 work.
-    """
-    model, (metric, _, findings) = in_working_precision(
-        (k.problem.value.model, k.information.value)
+    free = free_directions(freedoms, parameters)
+    jacobian, estimates = jax.jacfwd(values, has_aux=True)(vector)
+    jacobian = jnp.where(free.any(axis=1), jacobian, 0) @ (free @ free.T)
+    require(
+        jnp.isfinite(jacobian).all() & jnp.isfinite(ravel_pytree(estimates)[0]).all(),
+        "of(theta) or its derivative is not finite, so the delta method gives no error for it.",
     )
-    scales = jnp.sqrt(jnp.diag(metric.matrix(model)))
-    whitener = metric.whitener if isinstance(metric, Full) else metric.whiten(jnp.eye(model.size))
-    unit = scales[:, None] * whitener
-    redundant = jnp.linalg.svd(detached(unit))[0] * (jnp.arange(model.size) >= findings.rank)
-    return unit, scales, redundant
-
-
-def whitened_scores(k: ReadyFisher, X: Batch) -> Array:
-    """The features of a sample, with a centre from draws of its own for each covariate."""
-    return Whitened(k.problem, k.information, same_draws=False).embed(X)
+    unit, scales, redundant = inverse.value.at_unit_diagonal()
+    rows = jacobian * reciprocal(scales)
+    norm = lambda x: jnp.linalg.norm(x, axis=1)
+    is_identified = norm(rows @ redundant) <= LEAST_PART * norm(rows)
+    is_identified &= ~jnp.any((jacobian != 0) & (scales == 0), axis=1)
+    middle = jnp.eye(len(unit)) if squares is None else squares.value / total
+    return Wide(Spread(estimates, rows @ unit, middle / total, is_identified))
 
 
 @checked
-def standard_errors(k: Kernel, X: Any, robust: bool = False) -> PyTree:
-    """The standard error of each entry of theta, as an estimate from the sample `X`.
+def covariance(
+    k: Kernel,
+    X: Any,
+    robust: bool = False,
+    *,
+    groups: Any = None,
+    lags: int | None = None,
+    weights: Any = None,
+    of: Function | None = None,
+) -> Array:
+    """The covariance matrix of theta as an estimate from the sample `X`, in `ravel_pytree` order.
 
-    The result is shaped like theta, and is `inf` for an entry that the model does not identify.
+    A `Fixed` entry has zeros. An entry that the model does not identify has a variance of `inf`,
+    and covariances of NaN. No small-sample factor is applied.
 
     Args:
         k: a `km.Fisher` kernel at the estimate, with the full and undamped information.
         X: the sample. A `Conditional` information is taken at its covariates.
-        robust: whether to use the sandwich (HC0), which holds if the model is wrong.
+        robust: whether to use the sandwich (HC0), which holds if the model is wrong. Its bread is
+            the observed Hessian, whatever the kernel's information.
+        groups: a label for each point. The sandwich then allows any dependence within a group.
+        lags: the sandwich then allows dependence between points up to so many rows apart, with
+            Newey and West's weights.
+        weights: how many times each point occurs.
+        of: a function of theta. The result is then that of its value, by the delta method.
+    """
+    return _covariance(spread_of("covariance", k, X, robust, groups, lags, weights, of))
+
+
+@float64_operation
+def _covariance(spread: Wide[Spread]) -> Array:
+    _, loadings, middle, is_identified = spread.value
+    matrix = loadings @ middle @ loadings.T
+    unknown = jnp.where(jnp.eye(len(matrix), dtype=bool), jnp.inf, jnp.nan)
+    return jnp.where(is_identified & is_identified[:, None], (matrix + matrix.T) / 2, unknown)
+
+
+@checked
+def standard_errors(
+    k: Kernel,
+    X: Any,
+    robust: bool = False,
+    *,
+    groups: Any = None,
+    lags: int | None = None,
+    weights: Any = None,
+    of: Function | None = None,
+) -> PyTree:
+    """The standard error of each entry of theta, or of `of(theta)`, and shaped like it.
+
+    The arguments are those of `covariance`. The error of a `Fixed` entry is 0, and that of an
+    entry which the model does not identify is `inf`.
 
     Examples:
         >>> coin = lambda logit, x: jax.nn.log_sigmoid((2 * x - 1) * logit)
@@ -93,40 +156,44 @@ def standard_errors(k: Kernel, X: Any, robust: bool = False) -> PyTree:
         >>> round(float(km.standard_errors(k, [0, 1] * 50)), 4)
         0.2
     """
-    return _standard_errors(*on_sample(k, X, "standard_errors"), bool(robust))
+    return _rounded_errors(spread_of("standard_errors", k, X, robust, groups, lags, weights, of))
 
 
-@float64_operation
-def _standard_errors(k: ReadyFisher, X: Batch, robust: bool) -> PyTree:
-    unit, scales, redundant = unit_whitener(k)
-    features, n = whitened_scores(k, X), count(X)
-    if robust:
-        variances = jnp.mean((features @ unit.T) ** 2, axis=0)
-    else:
-        variances = jnp.sum(unit**2, axis=1) * nan_unless(jnp.isfinite(features).all())
-    is_identified = jnp.linalg.norm(redundant, axis=1) < LEAST_PART
-    errors = jnp.sqrt(jnp.where(is_identified, variances, 1) / n) * reciprocal(scales)
-    return _like_theta(k, jnp.where(is_identified, errors, jnp.inf))
+def errors_of(spread: Wide[Spread]) -> PyTree:
+    """The standard errors, shaped like the estimates. Call this inside float64 work."""
+    estimates, loadings, middle, is_identified = spread.value
+    errors = safe_sqrt(jnp.sum(loadings @ middle * loadings, axis=1))
+    return ravel_pytree(estimates)[1](jnp.where(is_identified, errors, jnp.inf))
+
+
+_rounded_errors = float64_operation(errors_of)
 
 
 @checked
-def influence(k: Kernel, X: Any) -> PyTree:
+def influence(k: Kernel, X: Any, *, weights: Any = None) -> PyTree:
     """Each point's pull on the estimate, `I^+ score / n`: shaped like theta, with a row per point.
 
-    Dropping a point moves the estimate by about minus its row. A `Conditional` information is
-    taken at the covariates of `X`. The kernel's structure and damping apply.
+    Dropping a point, or one copy of a point with `weights`, moves the estimate by about minus its
+    row. A `Fixed` entry does not move. A `Conditional` information is taken at the covariates of
+    `X`. The kernel's structure and damping apply.
     """
-    problem = problem_of(fisher_in(k, "influence"))
-    shape = count(X := as_batch(X)), problem.model.size
+    study = study_of(k, X, weights, "influence")
+    shape = count(study.X), study.problem.model.size
     require_memory(shape, "The influence", "Score fewer parameters, or use km.gram.", copies=4)
-    compiled = operation_in(not problem.is_large, _influence)
-    return compiled(*on_sample(k, X, "influence", exact=False))
+    compiled = operation_in(not study.problem.is_large, _influence)
+    return compiled(study.ready(), study.X, study.weights)
 
 
-def _influence(k: ReadyFisher, X: Batch) -> PyTree:
+def _influence(k: ReadyFisher, X: Batch, weights: Array | None) -> PyTree:
     plan: Any = plan_of(k)
-    return jax.vmap(lambda row: _like_theta(k, row))(plan.solved(plan.embed(X)) / count(X))
+    model = k.problem.value.model
+    weights = jnp.ones(count(X)) if weights is None else weights
+    factors = require_whole(as_points(X)) * (weights > 0) / weights.sum()
+    unravel = ravel_pytree(jax.tree.map(floats, model.parameters))[1]
 
+    def shaped(row: Array) -> PyTree:
+        leaves, structure = jax.tree.flatten(unravel(row))
+        pairs = zip(model.freedoms, leaves, strict=True)
+        return jax.tree.unflatten(structure, [x.project(leaf) * x.scored for x, leaf in pairs])
 
-def _like_theta(k: ReadyFisher, vector: Array) -> PyTree:
-    return ravel_pytree(jax.tree.map(floats, k.problem.value.model.parameters))[1](vector)
+    return jax.vmap(shaped)(plan.solved(plan.embed(X)) * factors[:, None])

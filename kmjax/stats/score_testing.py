@@ -14,13 +14,13 @@ from jax.scipy.stats import chi2
 from kmjax._runtime.checks import checked, require
 from kmjax._runtime.holding import PyTree
 from kmjax._runtime.operations import float64_operation
-from kmjax._runtime.tiling import count
-from kmjax.data.batches import Batch
-from kmjax.fisher.kernel import ReadyFisher, fisher_in, problem_of
+from kmjax._runtime.precision import Wide
+from kmjax.fisher.kernel import fisher_in, problem_of
 from kmjax.fisher.problem import Problem
+from kmjax.fisher.samples import Tile
 from kmjax.fisher.sources.sampled import Sampled
 from kmjax.kernel import Kernel
-from kmjax.stats.inference import LEAST_PART, on_sample, unit_whitener, whitened_scores
+from kmjax.stats.studies import LEAST_PART, Inverse, Study, joined, study_of
 
 # With fewer draws than this for each parameter, the error in a sampled information shows in the
 # level of the test.
@@ -36,7 +36,9 @@ class ScoreTest(NamedTuple):
 
 
 @checked
-def score_test(k: Kernel, X: Any, df: int | None = None, *, tested: Any = None) -> ScoreTest:
+def score_test(
+    k: Kernel, X: Any, df: int | None = None, *, tested: Any = None, weights: Any = None
+) -> ScoreTest:
     """Rao's test that the sample `X` comes from the model of the Fisher kernel `k`, at its theta.
 
     With all of theta tested, the statistic is the sum of the Gram matrix over the number of points.
@@ -47,6 +49,8 @@ def score_test(k: Kernel, X: Any, df: int | None = None, *, tested: Any = None) 
         df: the degrees of freedom, by default the number of directions that are tested.
         tested: a list of theta's top-level keys, or booleans shaped like theta. The other entries
             are nuisance, which should have been fitted to `X`, and are projected out of the score.
+            A `Fixed` entry is taken as known, unless it is named here.
+        weights: how many times each point occurs.
 
     Examples:
         >>> coin = lambda logit, x: jax.nn.log_sigmoid((2 * x - 1) * logit)
@@ -58,11 +62,41 @@ def score_test(k: Kernel, X: Any, df: int | None = None, *, tested: Any = None) 
         raise ValueError(f"df must be a positive number, got {df!r}.")
     if df is not None and tested is not None:
         raise ValueError("Give tested or df, not both: df follows from tested.")
-    theta = problem_of(fisher_in(k, "score_test")).model.parameters
-    chosen = None if tested is None else jnp.asarray(_as_flags(theta, tested))
-    return _score_test(
-        *on_sample(k, X, "score_test"), None if df is None else jnp.asarray(df), chosen
+    study, choice = study_for_test(k, X, weights, tested, "score_test")
+    problem = study.problem
+    if df is not None and not all(x.trained for x in problem.model.freedoms):
+        raise ValueError(
+            "df does not say whether the Fixed entries of theta are known or are to be tested. "
+            "Name the entries to test in tested=, from which df follows."
+        )
+    rows, inverse = joined(study.tiles()), study.inverse("score_test")
+    draws = problem.source.num_points() if isinstance(problem.source.support, Sampled) else None
+    few = draws if draws is not None and draws < _AMPLE_DRAWS * problem.model.size else None
+    given = None if df is None else jnp.asarray(df)
+    return _score_test(inverse, rows, given, choice, _inflation(problem, study.total), few)
+
+
+class Choice(NamedTuple):
+    """Flags for the entries of theta that are tested, and for the `Fixed` ones that are not."""
+
+    tested: Any
+    known: Any
+
+
+def study_for_test(
+    k: Kernel, X: Any, weights: Any, tested: Any, who: str
+) -> tuple[Study, Choice | None]:
+    """The study in which the `tested` entries have scores, whether or not they are `Fixed`."""
+    if tested is None:
+        return study_of(k, X, weights, who), None
+    model = problem_of(fisher_in(k, who)).model
+    flags, sizes = (
+        _as_flags(model.parameters, tested),
+        [x.size for x in jax.tree.leaves(model.parameters)],
     )
+    is_fixed = np.repeat([not x.trained for x in model.freedoms], sizes)
+    leaves = [bool(part.any()) for part in np.split(flags, np.cumsum(sizes)[:-1])]
+    return study_of(k, X, weights, who, leaves), Choice(flags, is_fixed & ~flags)
 
 
 def _children(tree: PyTree) -> dict[Any, PyTree]:
@@ -86,6 +120,12 @@ def _as_flags(theta: PyTree, tested: Any) -> np.ndarray:
     keys = list(tested) if isinstance(tested, list | tuple | set | range | np.ndarray) else []
     if keys and all(isinstance(key, str | numbers.Integral) and not _is_flag(key) for key in keys):
         own = list(_children(theta))
+        is_like_mask = isinstance(tested, np.ndarray) and len(own) == 2 and set(keys) == {0, 1}
+        if is_like_mask or len(set(keys)) < len(keys):
+            raise ValueError(
+                f"tested is {tested!r:.60}, which looks like a mask, but whole numbers are read as "
+                "positions. Give booleans for a mask, or a list that has each position once."
+            )
         if unknown := [key for key in keys if key not in own]:
             raise ValueError(f"tested names {unknown[0]!r}, but the keys of theta are {own}.")
         flags = [np.full(_size(part), key in keys) for key, part in _children(theta).items()]
@@ -120,20 +160,23 @@ def _spread(theta: PyTree, flags: Any) -> np.ndarray:
 
 
 @float64_operation
-def _score_test(k: ReadyFisher, X: Batch, df: Array | None, tested: Array | None) -> ScoreTest:
-    problem, rank = k.problem.value, k.information.value.findings.rank.astype(int)
-    total, directions = whitened_scores(k, X).sum(axis=0), rank
-    if tested is not None:
-        total, directions = _efficient(k, total, tested)
-        require(directions > 0, "The tested entries of theta are redundant beside the others.")
+def _score_test(
+    inverse: Wide[Inverse],
+    rows: Wide[Tile],
+    df: Array | None,
+    choice: Choice | None,
+    inflation: Array,
+    draws: int | None,
+) -> ScoreTest:
+    weights, rank = rows.value.weights, inverse.value.rank.astype(int)
+    total, directions = weights @ inverse.value.whiten(rows.value.scores), rank
+    if choice is not None:
+        projection, directions = efficient_projection(inverse.value, choice)
+        total = projection @ total
     df = directions if df is None else df
     require(df <= rank, "df is {}, but the information has rank {}.", df, rank)
-    statistic = jnp.sum(total**2) / count(X) / _inflation(problem, count(X))
-    draws = problem.source.num_points() or 0
-    if (
-        not isinstance(problem.source.support, Sampled)
-        or draws >= _AMPLE_DRAWS * problem.model.size
-    ):
+    statistic = jnp.sum(total**2) / weights.sum() / inflation
+    if draws is None:
         return ScoreTest(statistic, df, chi2.sf(statistic, df))
     # With an information from few draws, the statistic has Hotelling's distribution.
     return ScoreTest(
@@ -141,22 +184,30 @@ def _score_test(k: ReadyFisher, X: Batch, df: Array | None, tested: Array | None
     )
 
 
-def _efficient(k: ReadyFisher, total: Array, tested: Array) -> tuple[Array, Array]:
-    """The part of a whitened score that the nuisance cannot explain, and its dimension.
+def efficient_projection(inverse: Inverse, choice: Choice) -> tuple[Array, Array]:
+    """Onto the part of a whitened score that the nuisance cannot explain, and its dimension."""
+    unit, _, redundant = inverse.at_unit_diagonal()
+    flags = jnp.stack([choice.tested | choice.known, choice.known])
+    outer, known = jax.vmap(lambda entries: _beyond_others(unit, redundant, entries))(flags)
+    dimension = jnp.round(jnp.trace(outer - known)).astype(int)
+    require(dimension > 0, "The tested entries of theta are redundant beside the others.")
+    return outer - known, dimension
 
-    That part is spanned by the whitener's rows for the combinations of tested entries that the
-    model identifies.
+
+def _beyond_others(unit: Array, redundant: Array, entries: Array) -> Array:
+    """The projection onto what only these `entries` of theta explain of a whitened score.
+
+    That is spanned by the whitener's rows for those combinations of them that the model identifies.
     """
-    unit, _, redundant = unit_whitener(k)
-    vectors, parts, _ = jnp.linalg.svd(tested[:, None] * redundant)
+    vectors, parts, _ = jnp.linalg.svd(entries[:, None] * redundant)
     confounded = vectors * (parts > LEAST_PART)
-    keep = jnp.diag(tested) - confounded @ confounded.T
+    keep = jnp.diag(entries) - confounded @ confounded.T
     # The lower block fills in the columns that are not kept, so that the matrix has full rank.
-    basis = jnp.linalg.qr(jnp.vstack([unit.T @ keep, jnp.eye(len(keep)) - keep]))[0]
-    return total @ basis[: len(keep)], jnp.round(jnp.trace(keep)).astype(int)
+    basis = jnp.linalg.qr(jnp.vstack([unit.T @ keep, jnp.eye(len(keep)) - keep]))[0][: len(keep)]
+    return basis @ basis.T
 
 
-def _inflation(problem: Problem, n: int) -> float:
+def _inflation(problem: Problem, n: Any) -> Any:
     """How much the variance of the mean of n scores grows if their centre is a mean of draws."""
     if problem.normalized or not isinstance(sampled := problem.source.support, Sampled):
         return 1.0

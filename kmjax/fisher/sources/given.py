@@ -16,6 +16,7 @@ from kmjax.density.model import Model
 from kmjax.density.source import Source
 from kmjax.params.domains import is_numbers, reference, unwrap
 from kmjax.params.printing import call
+from kmjax.params.tangents import free_directions
 
 _LABELLED = (
     "Known goes by position, so these labels would be ignored. Put the entries in the order of "
@@ -86,6 +87,16 @@ class Known(Given):
         return self.in_float64
 
     def resolve(self, model: Model) -> Array:
+        value, freedoms = self._as_given(model), model.freedoms
+        if not any(
+            x.simplex or x.symmetric or (value.ndim == 2 and not x.scored) for x in freedoms
+        ):
+            return value
+        # The scores lie along the constraints of theta, so the information is taken there too.
+        T = free_directions(tuple(x._replace(trained=x.scored) for x in freedoms), model.parameters)
+        return T @ (T.T @ (value if value.ndim == 2 else jnp.diag(value)) @ T) @ T.T
+
+    def _as_given(self, model: Model) -> Array:
         value = release(self.value)
         shapes = lambda tree: jax.tree.map(jnp.shape, eqx.filter(tree, eqx.is_inexact_array))
         if callable(value) and shapes(value) != shapes(model.parameters):
