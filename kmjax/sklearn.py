@@ -1,6 +1,6 @@
 """kmjax kernels in scikit-learn.
 
-Both classes compute in float64, as scikit-learn does, whatever JAX's precision setting. Worker
+All classes compute in float64, as scikit-learn does, whatever JAX's precision setting. Worker
 processes do not inherit that setting, and would otherwise give other numbers.
 """
 
@@ -8,8 +8,9 @@ import collections
 import copy
 import functools
 import re
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -21,23 +22,34 @@ import kmjax as km
 from kmjax._runtime.operations import operation
 from kmjax._runtime.precision import unrounded
 from kmjax._runtime.tiling import count, take
-from kmjax.data.batches import Batch, as_batch, as_batches, match
-from kmjax.data.labels import require_unlabelled
+from kmjax._runtime.transforms import tangent_only
+from kmjax.data.batches import Batch, Padded, as_batch, as_batches, match
+from kmjax.data.labels import require_same_index, require_unlabelled
 from kmjax.data.reading import column_names, to_array
 from kmjax.extras import needs
 from kmjax.kernel import as_kernel, traits_of
-from kmjax.params.domains import Domain, Leaf, leaves, require_domains
+from kmjax.params.charts import Chart, chart
+from kmjax.params.domains import POSITIVE, REAL, Domain, Leaf, leaves, require_domains
 
 with needs("sklearn"):
-    from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+    from sklearn.base import (
+        BaseEstimator,
+        ClassifierMixin,
+        ClassNamePrefixFeaturesOutMixin,
+        TransformerMixin,
+    )
+    from sklearn.exceptions import ConvergenceWarning
     from sklearn.gaussian_process import kernels
+    from sklearn.utils import assert_all_finite, column_or_1d
+    from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
 
-__all__ = ["KernelFeatures", "SklearnKernel"]
+__all__ = ["KernelClassifier", "KernelFeatures", "SklearnKernel"]
 
 # Without bounds of its own, a positive value stays within this factor of 1, as in scikit-learn's
 # kernels.
 _REACH = 1e5
+_LOG_REACH = np.log([1 / _REACH, _REACH])
 # A value that is out of bounds by this share has only been rounded across them.
 _ROUNDING = 2e-7
 
@@ -134,8 +146,8 @@ class _HoldsKernel:
         return vars(self) | {"kernel": _on_host(self.kernel)}
 
 
-class _Bounds(np.ndarray):
-    """A finite box as an array, whose rows are the wider `limits` when it is iterated over.
+class _RestartBox(np.ndarray):
+    """The bounds of a kernel that has a real value: a finite box, or its `limits` if iterated over.
 
     scikit-learn has one `bounds` for two jobs. It draws restarts from its columns, which must be
     finite. SciPy reads it row by row as the limits of the search, and a real value has none. No
@@ -145,8 +157,10 @@ class _Bounds(np.ndarray):
     limits: np.ndarray | None = None
 
     @staticmethod
-    def of(box: np.ndarray, limits: np.ndarray | None) -> "_Bounds":
-        bounds = box.view(_Bounds)
+    def of(box: np.ndarray, limits: np.ndarray | None) -> np.ndarray:
+        if limits is None or np.array_equal(box, limits):
+            return box
+        bounds = box.view(_RestartBox)
         bounds.limits = limits
         return bounds
 
@@ -158,90 +172,59 @@ class _Bounds(np.ndarray):
             return super().__array_function__(func, types, args, kwargs)
         # scikit-learn's sums and products of kernels stack the bounds of their parts.
         rows = [np.reshape(list(part), (-1, 2)) for part in args[0]]
-        return _Bounds.of(np.vstack([np.asarray(part) for part in args[0]]), np.vstack(rows))
+        return _RestartBox.of(np.vstack([np.asarray(part) for part in args[0]]), np.vstack(rows))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _Bounds.of, (np.asarray(self), self.limits)
+        return _RestartBox.of, (np.asarray(self), self.limits)
 
-    def __deepcopy__(self, memo: Any) -> "_Bounds":
-        return _Bounds.of(np.array(self), self.limits)
+    def __deepcopy__(self, memo: Any) -> np.ndarray:
+        return _RestartBox.of(np.array(self), self.limits)
 
 
-class _Entry(NamedTuple):
-    """One hyperparameter as a stretch of scikit-learn's `theta`.
+def _is_log(domain: Domain) -> bool:
+    """Whether scikit-learn's `theta` holds the log of each entry of such a value."""
+    above_zero = (domain.lower > 0) | (domain.lower == 0) & np.isinf(domain.upper)
+    return not domain.is_joint and (domain.positive or bool(np.all(above_zero)))
 
-    That holds the log of a positive value, the triangular factor of a semi-definite matrix, and
-    any other value as it is. scikit-learn's optimiser keeps the bounds, so it can leave one too.
-    """
 
-    name: str
-    position: int
-    value: np.ndarray
-    domain: Domain
+def _chart(leaf: Leaf) -> Chart:
+    """The coordinates of a leaf in `theta`. The optimiser itself keeps its bounds."""
+    domain = leaf.domain if leaf.domain.is_joint else POSITIVE if _is_log(leaf.domain) else REAL
+    return chart(leaf._replace(value=jnp.asarray(leaf.value, float), domain=domain))
 
-    @property
-    def is_log(self) -> bool:
-        lower, upper = self.domain.lower, self.domain.upper
-        return self.domain.positive or bool(np.all((lower > 0) | (lower == 0) & np.isinf(upper)))
 
-    @property
-    def theta(self) -> np.ndarray:
-        if self.domain.semidefinite:
-            return np.asarray(km.unconstrain(km.Linear(jnp.asarray(self.value)))[0])
-        flat = self.value.ravel()
-        return np.log(np.where(flat == 0, 1 / _REACH, flat)) if self.is_log else flat
+def _coordinates(leaf: Leaf) -> np.ndarray:
+    return np.ravel(_chart(leaf).free(1 / _REACH))
 
-    @property
-    def bounds(self) -> _Bounds:
-        """Those of `theta`. A real value has no limits, and a box around it for restarts."""
-        limits = np.broadcast_arrays(self.domain.lower, self.domain.upper, self.value)[:2]
-        theta, own = self.theta, np.stack(limits, axis=-1).reshape(-1, 2)
-        reach = np.log(_REACH) * np.array([-1, 1])
-        if self.is_log:
-            with np.errstate(divide="ignore"):
-                own = np.log(own)
-            default = np.where(np.abs(theta) > reach[1] + 1e-6, theta, 0)[:, None] + reach
-        else:
-            own, centre = own[: len(theta)], np.where(np.isfinite(theta), theta, 0)[:, None]
-            default = centre + reach * np.maximum(np.abs(centre), 1)
-        box = np.where(np.isfinite(own), own, default)
-        return _Bounds.of(box, box if self.is_log else own)
 
-    def at(self, theta: np.ndarray) -> np.ndarray:
-        """The value that `theta` stands for. An entry that has not moved keeps every digit."""
-        if self.domain.semidefinite:
-            factor = self._factor(theta)
-            return factor @ factor.T
-        moved = np.exp(theta) if self.is_log else theta
-        flat = np.where(theta == self.theta, self.value.ravel(), moved)
-        return _within(flat.reshape(self.value.shape), self.domain)
+def _value_at(leaf: Leaf, theta: Any) -> Array:
+    return (own := _chart(leaf)).natural(theta.reshape(own.shape))
 
-    def _factor(self, theta: np.ndarray) -> np.ndarray:
-        factor = np.zeros_like(self.value)
-        factor[np.tril_indices(len(factor))] = theta
-        return factor
 
-    def directions(self) -> np.ndarray:
-        """The derivative of the flat value in `theta`: its diagonal, unless it is a factor."""
-        if not self.domain.semidefinite:
-            return self.value.ravel() if self.is_log else np.ones(self.value.size)
-        factor = self._factor(theta := self.theta)
-        halves = [self._factor(unit) @ factor.T for unit in np.eye(len(theta))]
-        return np.stack([(half + half.T).ravel() for half in halves], axis=1)
+def _limits(leaf: Leaf) -> np.ndarray:
+    """The (size, 2) bounds on the coordinates of a leaf. Those of a log are always finite."""
+    theta, domain = _coordinates(leaf), leaf.domain
+    if domain.is_joint:
+        return np.tile([-np.inf, np.inf], (len(theta), 1))
+    own = np.stack(np.broadcast_arrays(domain.lower, domain.upper, leaf.value)[:2], axis=-1)
+    if not _is_log(domain):
+        return own.reshape(-1, 2)
+    with np.errstate(divide="ignore"):
+        logs = np.log(own.reshape(-1, 2))
+    centres = np.where(np.abs(theta) > _LOG_REACH[1] + 1e-6, theta, 0)
+    return np.where(np.isfinite(logs), logs, centres[:, None] + _LOG_REACH)
 
 
 @eqx.filter_jit
-def _jacobian(kernel: km.Kernel, X: Batch, directions: dict[int, np.ndarray]) -> Array:
-    """The derivatives of the Gram matrix along the `directions` of the leaves at some positions."""
-    values = jax.tree.leaves(kernel)
+def _jacobian(kernel: km.Kernel, X: Batch, thetas: dict[int, np.ndarray]) -> Array:
+    """The derivatives of the Gram matrix in the coordinates of the leaves at some positions."""
+    found = list(leaves(kernel))
 
-    def gram(steps: dict[int, Array]) -> Array:
-        moves = {i: d * steps[i] if d.ndim == 1 else d @ steps[i] for i, d in directions.items()}
-        moved = {i: values[i] + move.reshape(values[i].shape) for i, move in moves.items()}
-        return km.gram(_with_leaves(kernel, moved), X)
+    def gram(thetas: dict[int, Array]) -> Array:
+        move = lambda leaf, theta: leaf.value + tangent_only(_value_at(leaf, theta))
+        return km.gram(_with_leaves(kernel, {i: move(found[i], x) for i, x in thetas.items()}), X)
 
-    slopes = jax.jacfwd(gram)({i: jnp.zeros(d.shape[-1]) for i, d in directions.items()})
-    return jnp.concatenate(jax.tree.leaves(slopes), axis=-1)
+    return jnp.concatenate(jax.tree.leaves(jax.jacfwd(gram)(thetas)), axis=-1)
 
 
 class SklearnKernel(_HoldsKernel, kernels.Kernel):
@@ -254,7 +237,7 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
 
     kernel: Any = None
     # Once an optimiser has set `theta`, the bounds of its search. They do not follow `theta`.
-    _searched: list[_Bounds] | None = None
+    _searched: np.ndarray | None = None
 
     def __init__(self, kernel: km.Kernel):
         self.kernel = kernel
@@ -273,15 +256,10 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
         if name == "kernel":
             self._searched = None
 
-    def _bounds(self) -> list[_Bounds]:
-        return self._searched or [entry.bounds for entry in self._entries()]
-
-    def _entries(self) -> list[_Entry]:
-        found = list(leaves(_on_host(as_kernel(self.kernel))))
-        return [
-            _Entry(name, i, np.asarray(found[i].value, float), found[i].domain)
-            for name, i in _names(self.kernel).items()
-        ]
+    def _trained(self) -> dict[int, Leaf]:
+        """The leaves that make up `theta`, by their positions."""
+        found = leaves(_on_host(as_kernel(self.kernel)))
+        return {i: leaf for i, leaf in enumerate(found) if leaf.trained}
 
     @_in_float64
     def __call__(self, X: Any, Y: Any = None, eval_gradient: bool = False) -> Any:
@@ -301,16 +279,16 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
         try:
             K = np.array(km.gram(kernel, X))
         except ValueError:
-            if not self._searched:
+            if self._searched is None:
                 raise
             K = np.full((count(X), count(X)), np.nan)
-        if self._searched and not np.isfinite(K).all():
+        if self._searched is not None and not np.isfinite(K).all():
             # The optimiser counts a matrix that it cannot factor as an evidence of -inf. If it
             # ends on such a theta, the estimator's call without a gradient raises the error.
             return np.full_like(K, -np.inf), np.zeros((*K.shape, self.n_dims))
-        if not (directions := {entry.position: entry.directions() for entry in self._entries()}):
+        if not (thetas := {i: _coordinates(leaf) for i, leaf in self._trained().items()}):
             return K, np.empty((*K.shape, 0))
-        return K, np.array(_jacobian(kernel, X, directions))
+        return K, np.array(_jacobian(kernel, X, thetas))
 
     @_in_float64
     def diag(self, X: Any) -> np.ndarray:
@@ -325,18 +303,21 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
     @_in_float64
     def theta(self) -> np.ndarray:
         """The trained hyperparameters in one vector: logs, where they are positive."""
-        return np.concatenate([np.zeros(0), *(entry.theta for entry in self._entries())])
+        return np.concatenate([np.zeros(0), *map(_coordinates, self._trained().values())])
 
     @theta.setter
     @_in_float64
     def theta(self, theta: np.ndarray) -> None:
-        entries = self._entries()
-        ends = np.cumsum([0, *(len(entry.theta) for entry in entries)])
-        if len(theta) != ends[-1]:
-            raise ValueError(f"theta must have {ends[-1]} entries, got {len(theta)}.")
-        parts = np.split(np.asarray(theta, float), ends[1:])
-        changes = {x.position: x.at(part) for x, part in zip(entries, parts, strict=False)}
-        self.kernel, self._searched = _with_leaves(_on_host(self.kernel), changes), self._bounds()
+        if len(theta) != len(present := self.theta):
+            raise ValueError(f"theta must have {len(present)} entries, got {len(theta)}.")
+        changes, rest = {}, np.asarray(theta, float)
+        for i, leaf in self._trained().items():
+            own, rest = np.split(rest, [len(old := _coordinates(leaf))])
+            # A value that has not moved keeps every digit.
+            if not np.array_equal(own, old):
+                value = np.asarray(_value_at(leaf, own))
+                changes[i] = value if leaf.domain.is_joint else _within(value, leaf.domain)
+        self.kernel, self._searched = _with_leaves(_on_host(self.kernel), changes), self.bounds
 
     @property
     @_in_float64
@@ -346,16 +327,23 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
         A real value may move any distance. Its bounds only say where restarts are drawn: within
         11.5 times its size at the start, or within 11.5 if that is more.
         """
-        return np.vstack([np.zeros((0, 2)), *self._bounds()])
+        if self._searched is not None:
+            return self._searched
+        limits = np.vstack([np.zeros((0, 2)), *map(_limits, self._trained().values())])
+        start = self.theta[:, None]
+        box = start + _LOG_REACH * np.maximum(np.abs(start), 1)
+        return _RestartBox.of(np.where(np.isfinite(limits), limits, box), limits)
 
     @property
     @_in_float64
     def hyperparameters(self) -> list[kernels.Hyperparameter]:
         """The trained hyperparameters, in the order of `theta`."""
-        return [
-            kernels.Hyperparameter(x.name, "numeric", np.exp(b) if x.is_log else b, len(x.theta))
-            for x, b in zip(self._entries(), map(np.asarray, self._bounds()), strict=True)
-        ]
+        found, rest = [], np.asarray(self.bounds)
+        for name, leaf in zip(_names(self.kernel), self._trained().values(), strict=True):
+            own, rest = np.split(rest, [len(_coordinates(leaf))])
+            bounds = np.exp(own) if _is_log(leaf.domain) else own
+            found.append(kernels.Hyperparameter(name, "numeric", bounds, len(own)))
+        return found
 
     def __sklearn_clone__(self) -> Self:
         return type(self)(self.kernel)
@@ -370,9 +358,31 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
         return f"SklearnKernel({self.kernel})"
 
 
-class KernelFeatures(
-    _HoldsKernel, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
-):
+class _KernelEstimator(_HoldsKernel, BaseEstimator):
+    """An estimator whose points are whatever its kernel takes."""
+
+    def __sklearn_clone__(self) -> Self:
+        # The clone shares the kernel, which is immutable: a deep copy would lose its digits.
+        stand_in = copy.copy(self)
+        stand_in.kernel = None
+        clone = BaseEstimator.__sklearn_clone__(stand_in)
+        clone.kernel = self.kernel
+        return clone
+
+    def _read(self, X: Any, reset: bool) -> Any:
+        if isinstance(X, tuple | dict | Padded):
+            batch = as_batch(X)
+        else:
+            # A frame goes on whole: kmjax reads it by column name, and ignores unused columns.
+            is_whole = column_names(X) is not None
+            X = X if is_whole or not np.ma.is_masked(X) else to_array(X)
+            batch = as_batch(validate_data(self, X, reset=reset, skip_check_array=is_whole))
+        if reset:
+            self._example = jax.tree.map(np.asarray, take(batch, slice(1)))
+        return match(batch, self._example)
+
+
+class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _KernelEstimator):
     """The features of `kernel`, as a transformer for pipelines.
 
     Args:
@@ -384,26 +394,6 @@ class KernelFeatures(
     def __init__(self, kernel: km.Kernel, rank: int = 100):
         self.kernel = kernel
         self.rank = rank
-
-    def __sklearn_clone__(self) -> Self:
-        # The clone shares the kernel, which is immutable: a deep copy would lose its digits.
-        stand_in = copy.copy(self)
-        stand_in.kernel = None
-        clone = BaseEstimator.__sklearn_clone__(stand_in)
-        clone.kernel = self.kernel
-        return clone
-
-    def _read(self, X: Any, reset: bool) -> Any:
-        if isinstance(X, tuple | dict):
-            batch = as_batch(X)
-        else:
-            # A frame goes on whole: kmjax reads it by column name, and ignores unused columns.
-            is_whole = column_names(X) is not None
-            X = X if is_whole or not np.ma.is_masked(X) else to_array(X)
-            batch = as_batch(validate_data(self, X, reset=reset, skip_check_array=is_whole))
-        if reset:
-            self._example = jax.tree.map(np.asarray, take(batch, slice(1)))
-        return match(batch, self._example)
 
     @_in_float64
     def fit(self, X: Any, y: Any = None) -> Self:
@@ -420,3 +410,54 @@ class KernelFeatures(
         """The (n, m) features."""
         check_is_fitted(self)
         return np.array(km.features(self.kernel_, self._read(X, reset=False)))
+
+
+class KernelClassifier(ClassifierMixin, _KernelEstimator):
+    """`km.classify`, with the hyperparameters that maximise the evidence of the training data.
+
+    After `fit` it has the learned `kernel_`, its `evidence_`, and the `posterior_`.
+
+    Args:
+        kernel: the start of the search. Give it a scale to learn, as in `1.0 * km.RBF()`.
+        method: "direct", or `km.Inducing` points for many rows. Given points are trained too.
+        steps: the most steps of `km.fit`. With 0 the kernel stays as it is.
+    """
+
+    def __init__(self, kernel: km.Kernel, method: Any = "direct", steps: int | None = None):
+        self.kernel = kernel
+        self.method = method
+        self.steps = steps
+
+    @_in_float64
+    def fit(self, X: Any, y: Any) -> Self:
+        """Learn the hyperparameters, and condition on the data."""
+        require_same_index(X=X, y=y)
+        X, y = self._read(X, reset=True), column_or_1d(y, warn=True)
+        assert_all_finite(y, input_name="y")
+        check_classification_targets(y)
+        evidence = lambda kernel, method: km.log_marginal_likelihood(
+            kernel, X, y, likelihood="categorical", method=method
+        )
+        model = _on_host(as_kernel(self.kernel)), self.method
+        if self.steps != 0 and any(leaf.trained for leaf in leaves(model)):
+            result = km.fit(
+                lambda model: -evidence(*model), model, steps=self.steps, progress=False
+            )
+            if not result.converged:
+                warnings.warn(result.reason, ConvergenceWarning, stacklevel=3)
+            model = result.params
+        self.kernel_, self.evidence_ = _on_host(model[0]), float(evidence(*model))
+        self.posterior_ = km.classify(self.kernel_, X, y, method=model[1])
+        self.classes_ = self.posterior_.classes
+        return self
+
+    @_in_float64
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The (n, c) probabilities of `classes_`."""
+        check_is_fitted(self)
+        return np.array(self.posterior_.probabilities(self._read(X, reset=False)))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable class of each point."""
+        best = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[best]

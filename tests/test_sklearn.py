@@ -11,17 +11,17 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.base import clone
 from sklearn.decomposition import KernelPCA
-from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+from sklearn.gaussian_process import GaussianProcessClassifier, GaussianProcessRegressor, kernels
 from sklearn.kernel_approximation import Nystroem
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 from sklearn.utils.estimator_checks import check_estimator
 
 import kmjax as km
-from kmjax.sklearn import KernelFeatures, SklearnKernel
+from kmjax.sklearn import KernelClassifier, KernelFeatures, SklearnKernel
 
 pytestmark = pytest.mark.usefixtures("float32")
 RNG = np.random.default_rng(0)
@@ -107,6 +107,7 @@ def test_a_start_on_a_bound_can_leave_it():
     t = np.linspace(0, 5, 9)[:, None]
     ours, theirs = SklearnKernel(km.RBF(km.Bounded(0.5, 0.5, 10))), kernels.RBF(0.5, (0.5, 10))
     assert_allclose(ours.bounds, theirs.bounds)
+    assert type(ours.bounds) is np.ndarray
     fits = [GaussianProcessRegressor(k, alpha=1e-4).fit(t, np.sin(t[:, 0])) for k in (ours, theirs)]
     assert_allclose([fit.log_marginal_likelihood_value_ for fit in fits], 7.46, atol=5e-3)
     assert_allclose(fits[0].kernel_.lengthscale, fits[1].kernel_.length_scale, rtol=1e-6)
@@ -172,6 +173,10 @@ def test_a_far_optimum_is_reached(restarts):
     [
         2.0 * km.RBF([1.0, 4.0]),
         pytest.param(km.Matern(km.Bounded(1, 1, 3)) + km.RBF(km.Fixed(2)), marks=pytest.mark.slow),
+        pytest.param(
+            km.tie(km.RBF, km.Simplex([0.4, 0.6])),
+            marks=pytest.mark.slow,
+        ),
         pytest.param(km.Linear([[2.0, 1.0], [1.0, 3.0]]), marks=pytest.mark.slow),
         pytest.param(
             km.Bounded(0, 0, 1) * km.Fisher(exponential, {"log_rate": -0.5}, km.Identity()),
@@ -206,3 +211,25 @@ def test_names_attributes_and_theta_move_together():
 def test_estimator_checks():
     results = check_estimator(KernelFeatures(km.FeatureMap(jnp.tanh)), on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 35
+
+
+@pytest.mark.slow
+def test_the_classifier_reaches_the_optimum_of_scikit_learn():
+    labels, frame = (
+        np.where(Y + X[:, 1] / 3 > 0.2, "up", "down"),
+        pd.DataFrame(X, columns=["a", "b"]),
+    )
+    labels[::9] = "up"
+    theirs = GaussianProcessClassifier(2.0 * kernels.RBF()).fit(X, labels)
+    ours = pickle.loads(pickle.dumps(clone(KernelClassifier(2.0 * km.RBF())).fit(frame, labels)))
+    assert ours.evidence_ == pytest.approx(theirs.log_marginal_likelihood_value_, 1e-6)
+    assert_allclose(ours.predict_proba(frame), theirs.predict_proba(X), atol=1e-3)
+    assert ours.predict(frame).tolist() == theirs.predict(X).tolist()
+
+
+@pytest.mark.slow
+def test_the_classifier_is_cross_validated_on_bags():
+    labels = np.arange(18) % 3
+    bags = km.pad([label + 0.2 * X[: 3 + i % 4, 0] for i, label in enumerate(labels)])
+    model = KernelClassifier(km.freeze(9.0 * km.mean_embedding(km.RBF(0.5))))
+    assert cross_val_score(model, bags, labels, cv=2, error_score="raise").tolist() == [1, 1]

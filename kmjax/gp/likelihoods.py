@@ -141,5 +141,7 @@ def as_likelihood(likelihood: Any, y: Any, outputs: int | None) -> Likelihood:
             f"likelihood must be 'categorical' or a function of (latent, y), got {likelihood!r}."
         )
     if len(classes := Classes.of(y, outputs)) < 2:
-        raise ValueError(f"Classification needs two classes or more, got {list(classes.names)}.")
+        raise ValueError(
+            f"Classification needs two classes or more, got {len(classes)} class: {classes.names}."
+        )
     return Categorical(classes)
