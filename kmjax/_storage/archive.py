@@ -53,11 +53,18 @@ class Archive:
         if self.arrays.setdefault(name, array) is not array:
             raise ValueError(f"Two entries would both be named {name}. Rename one of their keys.")
 
-    def note(self, name: str, **facts: Any) -> None:
+    def note(self, name: str, /, **facts: Any) -> None:
         self.parts.setdefault(name, {}).update(facts)
 
     def facts(self, name: str) -> Facts:
         return self.parts.get(name, {})
+
+    def require_facts(self, name: str, /, **own: Any) -> None:
+        """Refuse a `like` of another type or with other settings. An older file may lack some."""
+        saved = {"type": None} | self.facts(name)
+        for fact in sorted(own.keys() & saved.keys(), key=lambda fact: fact != "type"):
+            if saved[fact] != own[fact]:
+                mismatch(f"{name} has {fact} {saved[fact]} in the file, but {own[fact]} in like")
 
     def get(self, name: str) -> np.ndarray:
         if name not in self.arrays:

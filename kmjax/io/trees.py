@@ -1,9 +1,7 @@
 """`save` and `load`: one walk that names the numbers of a tree, and one that puts them back."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
-from urllib.parse import quote
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,29 +9,37 @@ import jax.numpy as jnp
 import numpy as np
 
 from kmjax._runtime.holding import Encoded, Pinned, PyTree, Static, decode, is_key
-from kmjax._runtime.precision import Wide, float_type, rounded, to_device, with_all_digits
+from kmjax._runtime.precision import USE_X64, Wide, float_type, rounded, to_device
 from kmjax._storage.archive import Archive, Facts, FilePath, mismatch
+from kmjax._storage.forms import OwnForm, get_each, put_each
 from kmjax._storage.points import as_json
-from kmjax.data.fields import Retyped, Table, Unusable
-from kmjax.density.model import Model
+from kmjax._storage.tables import TABLE
+from kmjax.data.fields import Retyped, Unusable
 from kmjax.density.source import Source
-from kmjax.fisher.kernel import Fisher, ReadyFisher, problem_of
-from kmjax.fisher.problem import Problem
-from kmjax.fisher.stored import get_information, put_information
+from kmjax.fisher.stored_kernel import READY_FISHER
 from kmjax.gp.regression import Posterior
-from kmjax.gp.stored import get_posterior, put_fit
+from kmjax.gp.stored import restore_posterior, store_posterior
 from kmjax.kernel import Kernel
-from kmjax.kernels.freezing import Frozen, snapshot
-from kmjax.kernels.processes import ChangePoint, change_point
-from kmjax.kernels.tying import untied
-from kmjax.likelihood.priors import Density, Placed, Prior
-from kmjax.likelihood.stored import get_prior, put_prior
-from kmjax.ops.approximations import Nystrom
+from kmjax.kernels.seals import Seal, sealed
+from kmjax.kernels.stored import CHANGE_POINT, FROZEN
+from kmjax.likelihood.priors import Prior
+from kmjax.likelihood.stored import PLACED
+from kmjax.ops.stored import NYSTROM
 from kmjax.params.domains import Mark
 
 _ROOT = "tree"
 # These fields say how a value was given, and not what it is.
 _NO_SETTINGS = {"in_float64", "dim"}
+# These nodes only say how their one child is treated, so they add nothing to its name.
+_WRAPPERS = Mark | Wide | Retyped
+POSTERIOR = OwnForm(
+    Posterior,
+    store_posterior,
+    restore_posterior,
+    lambda archive, name, _: archive.facts(name).get("type") == "Posterior",
+)
+# A name may hold several of these, one inside the other, in this order.
+_OWN_FORMS = POSTERIOR, FROZEN, PLACED, READY_FISHER, NYSTROM, CHANGE_POINT, TABLE
 
 
 def save(path: FilePath, tree: PyTree) -> None:
@@ -61,68 +67,39 @@ def load(path: FilePath, like: PyTree) -> PyTree:
     return tree
 
 
-class _Parts(NamedTuple):
-    """The children of a node by their stored names, and how to build the node from others."""
-
-    children: dict[str, Any]
-    build: Callable[[list[Any]], Any]
-
-
-def _segment(label: Any) -> str:
-    return "/" + quote(str(label), safe=" ")
-
-
-def _parts(node: Any) -> _Parts:
-    children: dict[str, Any]
-    if isinstance(node, Table):
-        columns = dict(zip(map(_segment, node.names), node.columns, strict=True))
-        return _Parts(columns, lambda new: Table.of_columns(new, node.names, node.is_nested))
-    if isinstance(node, ChangePoint):
-        children = {"/before": node.before, "/after": node.after}
-        children |= {"/location": node.exact_location(), "/width": node.width}
-        return _Parts(children, lambda new: change_point(*new, column=node.column))
-    if isinstance(node, ReadyFisher):
-        problem = node.problem.value
-        children = {
-            "/theta": problem.model.theta,
-            "/information": problem.source,
-            "/log_density": problem.model.log_density,
-            "/damping": problem.given_damping,
-        }
-        settings = problem.structure, problem.normalized
-        rebuilt = lambda new: Problem(
-            Model(new[2], new[0], problem.model.freedoms), new[1], new[3], *settings
-        )
-        return _Parts(children, lambda new: ReadyFisher(Wide(rebuilt(new)), node.information))
+def _children(node: Any) -> tuple[dict[str | None, Any], Any]:
+    """The children of a node by their labels, and the structure that holds them."""
     pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
-    # These nodes only say how their value is treated, so they add nothing to the name.
-    name = lambda key: _segment(jax.tree_util.keystr(key, simple=True))
-    children = {"" if isinstance(node, Mark | Wide | Retyped) else name(key): x for key, x in pairs}
-    return _Parts(children, lambda new: jax.tree.unflatten(structure, new))
+    label = lambda key: jax.tree_util.keystr(key, simple=True)
+    return {None if isinstance(node, _WRAPPERS) else label(key): x for key, x in pairs}, structure
 
 
-def _is_setting(x: Any) -> bool:
-    return all(map(_is_setting, x)) if type(x) is tuple else isinstance(x, str | int | float)
+def _setting(x: Any) -> Any:
+    """A value that is no array as JSON holds it, or `NotImplemented` if it cannot."""
+    if dataclasses.is_dataclass(x) and not isinstance(x, type | eqx.Module):
+        x = tuple(getattr(x, field.name) for field in dataclasses.fields(x))
+    if type(x) is tuple:
+        items = list(map(_setting, x))
+        return NotImplemented if NotImplemented in items else items
+    return as_json(x) if isinstance(x, str | int | float | None) else NotImplemented
 
 
 def _facts(node: Any) -> Facts:
     """What `like` must share with the saved node: its type, and the settings that are no arrays."""
-    if isinstance(node, ReadyFisher):
-        problem = node.problem.value
-        return {"type": "Fisher", "structure": problem.structure, "normalized": problem.normalized}
     if isinstance(node, Static):
-        return {"value": as_json(node.value)} if _is_setting(node.value) else {}
-    if not isinstance(node, Kernel | Source | Prior) or type(node).__name__.startswith("_"):
+        facts = {"value": node.value}
+    elif isinstance(node, Kernel | Source | Prior) and not type(node).__name__.startswith("_"):
+        facts = {
+            field.name: value
+            for field in dataclasses.fields(node)
+            for value in [getattr(node, field.name)]
+            if field.metadata.get("static") or not (value is None or jax.tree.leaves(value))
+            if field.name not in _NO_SETTINGS
+        } | {"type": type(node).__name__}
+    else:
         return {}
-    fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    static = {field.name for field in dataclasses.fields(node) if field.metadata.get("static")}
-    settings = {
-        name: as_json(value)
-        for name, value in fields.items()
-        if _is_setting(value) and (name in static or not jax.tree.leaves(value))
-        if name not in _NO_SETTINGS
-    }
-    return settings | {"type": type(node).__name__}
+    settings = {name: _setting(value) for name, value in facts.items()}
+    return {name: value for name, value in settings.items() if value is not NotImplemented}
 
 
 def _is_number(x: Any) -> bool:
@@ -130,15 +107,8 @@ def _is_number(x: Any) -> bool:
 
 
 def _put(archive: Archive, name: str, node: Any) -> None:
-    if isinstance(node, Frozen):
-        archive.note(name, frozen=True)
-        _put(archive, name, node.kernel)
-    elif isinstance(node, Posterior):
-        _put(archive, f"{name}/kernel", node.kernel)
-        put_fit(archive, name, node)
-    elif isinstance(node, Placed):
-        archive.note(name, placed=True)
-        put_prior(archive, name, node)
+    if form := next((form for form in _OWN_FORMS if isinstance(node, form.cls)), None):
+        form.put(archive, name, node, _put)
     elif isinstance(node, Pinned | Encoded):
         archive.put(name, decode(node))
     elif jax.tree_util.all_leaves([node]):
@@ -147,59 +117,36 @@ def _put(archive: Archive, name: str, node: Any) -> None:
                 f"km.save stores arrays, but {name} is a {type(node).__name__}. Convert it."
             )
         archive.put(name, node if _is_number(node) else None)
-    elif not isinstance(node, Unusable):
+    elif not isinstance(node, Unusable | Seal):
         if facts := _facts(node):
             archive.note(name, **facts)
-        for segment, child in _parts(node).children.items():
-            _put(archive, name + segment, child)
-        if isinstance(node, ReadyFisher):
-            put_information(archive, name, node.information)
+        put_each(archive, name, _children(node)[0], _put)
 
 
 def _get(archive: Archive, name: str, like: Any) -> Any:
-    facts = archive.facts(name)
-    if facts.get("type") == "Posterior":
-        like = like.kernel.value if isinstance(like, Posterior) else like
-        if not isinstance(like, Kernel):
-            mismatch(f"{name} is a posterior in the file, but like has {type(like).__name__}")
-        return get_posterior(archive, name, _get(archive, f"{name}/kernel", like))
-    if facts.get("frozen") and isinstance(like, Kernel):
-        like = untied(like)
-        while isinstance(like, Frozen):
-            like = like.kernel
-        return snapshot(_get_node(archive, name, like))
-    if facts.get("placed") and isinstance(like, Density | Placed):
-        return get_prior(archive, name)
-    return _get_node(archive, name, like)
+    node = _get_node(archive, name, like)
+    # The pinned arrays are now those of the file.
+    has_seal = isinstance(node, Kernel) and isinstance(vars(node).get("seal"), Seal)
+    return sealed(node) if has_seal else node
 
 
 def _get_node(archive: Archive, name: str, like: Any) -> Any:
-    saved, own = archive.facts(name), _facts(like)
-    if isinstance(like, Frozen | Posterior | Placed):
-        mismatch(f"{name} is a {type(like).__name__} in like, but not in the file")
-    for fact in ["type", *(own.keys() & saved.keys())]:
-        if saved.get(fact) != own.get(fact) and not isinstance(like, Mark | Wide | Retyped):
-            mismatch(
-                f"{name} has {fact} {saved.get(fact)} in the file, but {own.get(fact)} in like"
-            )
+    for form in _OWN_FORMS:
+        is_own = isinstance(like, form.cls)
+        if form.is_stored(archive, name, like) if form.is_stored else is_own:
+            return form.get(archive, name, like, _get)
+        if is_own:
+            mismatch(f"{name} is a {type(like).__name__} in like, but not in the file")
+    if not isinstance(like, _WRAPPERS):
+        archive.require_facts(name, **{"type": None} | _facts(like))
     if isinstance(like, Pinned | Encoded):
         return Pinned(_array(archive, name, decode(like)))
     if jax.tree_util.all_leaves([like]):
         return _leaf(archive, name, like) if _is_number(like) else like
-    if isinstance(like, Unusable):
+    if isinstance(like, Unusable | Seal):
         return like
-    if (
-        isinstance(like, Nystrom)
-        and (whitener := archive.arrays.get(f"{name}/whitener")) is not None
-    ):
-        like = dataclasses.replace(like, whitener=Wide(to_device(whitener)))
-    children, build = _parts(like)
-    node = build([_get(archive, name + segment, child) for segment, child in children.items()])
-    if isinstance(node, Fisher | ReadyFisher) and archive.facts(f"{name}/metric"):
-        problem = problem_of(node)
-        problem = problem if problem.is_large else jax.tree.map(with_all_digits, problem)
-        return ReadyFisher(Wide(problem), get_information(archive, name, problem.model))
-    return node
+    children, structure = _children(like)
+    return jax.tree.unflatten(structure, get_each(archive, name, children, _get))
 
 
 def _array(archive: Archive, name: str, like: Any) -> Any:
@@ -215,6 +162,14 @@ def _array(archive: Archive, name: str, like: Any) -> Any:
     )
 
 
+def _whole(name: str, array: np.ndarray) -> jax.Array:
+    """Stored integers or booleans on the device, where they may have fewer bits."""
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    if array.dtype.kind in "iu" and (lost := array[narrow != array]).size:
+        raise ValueError(f"{name} holds {lost[0]}, which {narrow.dtype} cannot. {USE_X64}.")
+    return jnp.asarray(narrow)
+
+
 def _leaf(archive: Archive, name: str, like: Any) -> Any:
     """The stored leaf, as the kind of number or array that `like` is."""
     array = _array(archive, name, like)
@@ -223,6 +178,6 @@ def _leaf(archive: Archive, name: str, like: Any) -> Any:
     if not hasattr(like, "dtype"):
         return array.item()
     if array.dtype.kind != "f":
-        return jnp.asarray(array)
+        return _whole(name, array)
     is_special = jnp.issubdtype(like.dtype, jnp.floating) and like.dtype != float_type()
     return to_device(array.astype(like.dtype)) if is_special else rounded(array)

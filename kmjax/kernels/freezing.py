@@ -9,6 +9,7 @@ from kmjax._runtime.devices import spread_over
 from kmjax._runtime.holding import decode, pin
 from kmjax._runtime.transforms import detached
 from kmjax.kernel import Kernel, as_kernel, set_up
+from kmjax.kernels.seals import Seal, seal_field, sealed
 from kmjax.kernels.tying import untied
 from kmjax.params.domains import reference, require_domains
 from kmjax.plans.base import Plan
@@ -18,6 +19,7 @@ class Frozen(Kernel):
     """A kernel with its set-up work done, and with all its arrays pinned."""
 
     kernel: Kernel = reference()
+    seal: Seal | None = seal_field()
 
     def __repr__(self) -> str:
         return f"freeze({self.kernel!r})"
@@ -46,4 +48,4 @@ def freeze(k: Kernel, *, mesh: Mesh | None = None) -> Kernel:
 def snapshot(k: Kernel) -> Frozen:
     """The frozen form of a kernel whose set-up work is done."""
     is_number = lambda x: eqx.is_array(x) or isinstance(x, float)
-    return Frozen(jax.tree.map(lambda x: pin(x) if is_number(x) else x, k))
+    return sealed(Frozen(jax.tree.map(lambda x: pin(x) if is_number(x) else x, k)))

@@ -11,9 +11,9 @@ from kmjax._runtime.precision import (
     to_device,
 )
 from kmjax._storage.archive import Archive
-from kmjax._storage.forms import Form, Quantities, get_form, put_form
+from kmjax._storage.forms import Form, Get, OwnForm, Put, Quantities, get_form, put_form
 from kmjax.data.batches import Batch
-from kmjax.likelihood.priors import Placed, Quadrature, _Grid, _Window
+from kmjax.likelihood.priors import Density, Placed, Quadrature, _Grid, _Window
 
 
 def _nodes(rule: Quadrature, **more: Any) -> Quantities:
@@ -43,10 +43,21 @@ PRIORS = {
 }
 
 
-def put_prior(archive: Archive, name: str, prior: Placed) -> None:
+def _put(archive: Archive, name: str, prior: Placed, _: Put) -> None:
+    archive.note(name, placed=True)
     put_form(archive, name, PRIORS, decode(prior.nodes.value))
 
 
-def get_prior(archive: Archive, name: str) -> Placed:
+def _get(archive: Archive, name: str, _like: Density | Placed, _: Get) -> Placed:
     form, quantities = get_form(archive, name, PRIORS)
     return Placed(Wide(form.restore(quantities)))
+
+
+PLACED = OwnForm(
+    Placed,
+    _put,
+    _get,
+    lambda archive, name, like: (
+        "placed" in archive.facts(name) and isinstance(like, Density | Placed)
+    ),
+)

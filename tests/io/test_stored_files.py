@@ -74,6 +74,13 @@ KERNELS = {
     ),
 }
 KERNELS["iterated"] = KERNELS["woodbury"]
+# The first two files hold a whole block under the name of each column.
+KERNELS["frame"] = (lambda a: fisher(a, km.Empirical(frame(2 * a * X))), whitened(EMPIRICAL))
+KERNELS["nystrom_frame"] = (
+    lambda a: km.nystrom(km.RBF(a), frame(2 * a * X[:3]), 3),
+    KERNELS["nystrom"][1],
+)
+KERNELS["probed"] = KERNELS["frame"]
 # Each case is the kernel, scikit-learn's, and the method.
 POSTERIORS = {
     "cholesky": (km.RBF, kernels.RBF(0.5), "direct"),
@@ -106,7 +113,14 @@ def test_kernels(name, precision, monkeypatch):
     monkeypatch.delattr("kmjax.fisher.kernel.work_out")
     k = km.load(FOLDER / f"{name}.npz", build(0.75))
     assert_allclose(km.gram(k, NEW), truth, atol=1e-5 * truth.max())
-    assert bool(jax.tree.leaves(k)) == (name == "plain")
+    assert repr(k).startswith("freeze") == (name != "plain")
+
+
+@pytest.mark.slow
+def test_a_stored_probe_tells_another_function(precision):
+    like = km.Fisher(lambda *args: 2 * normal(*args), np.zeros(2), km.Empirical(frame(X)))
+    with pytest.raises(ValueError, match="functions has changed"):
+        km.load(FOLDER / "probed.npz", like)
 
 
 @pytest.mark.parametrize("name", cases(POSTERIORS, ["cholesky"]))
