@@ -12,30 +12,33 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kmjax._runtime.host import namespace
 from kmjax._runtime.transforms import safe_rsqrt, tangent_only
 
 
 def reciprocal(x: Array) -> Array:
     """`1 / x`, and 0 at 0."""
-    return jnp.where(x > 0, 1 / jnp.where(x > 0, x, 1), 0)
+    xp = namespace(x)
+    return xp.where(x > 0, 1 / xp.where(x > 0, x, 1), 0)
 
 
 def column_norms(M: Array) -> Array:
     """The norms of the columns, without underflow or overflow."""
-    largest = jnp.abs(M).max(axis=0)
-    return largest * jnp.linalg.norm(M * reciprocal(largest), axis=0)
+    largest = abs(M).max(axis=0)
+    return largest * namespace(M).linalg.norm(M * reciprocal(largest), axis=0)
 
 
 def stacked_root(R: Array, S: Array) -> Array:
-    """The upper triangular root of `R'R + S'S`, for an upper triangular R.
+    """The upper triangular root of `R'R + S'S`, for an upper triangular R. S may be a stack.
 
     In QR, what is left of each further copy of a column shrinks by one rounding. After some 20
     copies it underflows, and as XLA flushes that to 0, LAPACK may give NaN. So each pivot gets a
     floor, which is far below the round-off of its column.
     """
-    floor = jnp.finfo(S.dtype).eps ** 2 * jnp.abs(S).max(axis=0)
-    R = jnp.where(jnp.eye(len(R), dtype=bool) & (jnp.abs(R) < floor), floor, R)
-    return jnp.linalg.qr(jnp.concatenate([R, S]), mode="r")
+    xp = namespace(S)
+    floor = xp.finfo(S.dtype).eps ** 2 * abs(S).max(axis=-2, keepdims=True)
+    R = xp.where(xp.eye(len(R), dtype=bool) & (abs(R) < floor), floor, R)
+    return xp.linalg.qr(xp.concatenate([R, S], axis=-2), mode="r")
 
 
 class Spectrum(NamedTuple):
@@ -51,7 +54,8 @@ class Spectrum(NamedTuple):
     @staticmethod
     def of_root(R: Array, scales: Array) -> "Spectrum":
         """The spectrum of `R'R`, which resolves values down to one rounding of the largest."""
-        _, values, vectors = jnp.linalg.svd(jnp.nan_to_num(R * reciprocal(scales)))
+        xp = namespace(R)
+        _, values, vectors = xp.linalg.svd(xp.nan_to_num(R * reciprocal(scales)))
         return Spectrum(scales, values, vectors.T)
 
     @staticmethod
@@ -63,7 +67,7 @@ class Spectrum(NamedTuple):
         return Spectrum(scales, jnp.sqrt(jnp.maximum(squares[::-1], 0)), vectors[:, ::-1])
 
     def keeping(self, keep: Array) -> "Spectrum":
-        return self._replace(values=jnp.where(keep, self.values, 0))
+        return self._replace(values=namespace(keep).where(keep, self.values, 0))
 
     @property
     def directions(self) -> Array:

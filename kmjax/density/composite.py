@@ -19,14 +19,14 @@ from kmjax._runtime.holding import release
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import detached
 from kmjax.data.batches import Batch, match
-from kmjax.data.points import Points, holds_nan
-from kmjax.density.continuous import Continuous
-from kmjax.density.discrete import Counts, Finite
+from kmjax.data.points import Points
 from kmjax.density.support import Integrand, Placement, Support, Weighed, from_rule, pooled
 from kmjax.params.printing import show
 
-# Beside another part that needs a rule, counts are listed up to here. Mass beyond is an error.
+# Beside another part that needs a rule, so many counts are listed, and a few more look beyond them.
+# Mass there is an error.
 _LISTED_COUNTS = 256
+_COUNTS = np.append(np.arange(_LISTED_COUNTS), np.geomspace(320, 1e6, 20).astype(int))
 # The most panels of the rule for one combination of values.
 _CELL_PANELS = 128
 
@@ -42,6 +42,31 @@ def as_support(x: Any) -> Support | None:
     parts = jax.tree.leaves(x, is_leaf=lambda x: isinstance(x, eqx.Module | list))
     is_product = isinstance(x, tuple | dict) and parts and all(map(_is_support, parts))
     return Product(x) if is_product else None
+
+
+class Joinable(Support):
+    """A support of which `a + b` makes a union, and a tuple or a dict a product."""
+
+    def __add__(self, other: Any) -> Support:
+        return Union.of(self, other)
+
+    def __radd__(self, other: Any) -> Support:
+        return Union.of(other, self)
+
+    def cells(self) -> list["_Cell"]:
+        return [_Cell((self,), jax.tree.structure(0))]
+
+    def points(self) -> Points:
+        """The values as bare arrays, if it is a list, and otherwise None."""
+        return None
+
+    def box(self, *others: Any) -> Support:
+        """For a real support, the one of its own coordinates and those of `others`."""
+        raise NotImplementedError
+
+
+def _is_counts(part: Support) -> bool:
+    return not (part.dimension or part.num_points())
 
 
 class _Point(Support):
@@ -62,7 +87,7 @@ class _Point(Support):
 class _Cell(eqx.Module):
     """The product of `parts`, which are the leaves of `shape` and no unions or products."""
 
-    parts: tuple[Support, ...]
+    parts: tuple[Joinable, ...]
     shape: Any = eqx.field(static=True)
 
     def __check_init__(self) -> None:
@@ -74,33 +99,42 @@ class _Cell(eqx.Module):
 
     def _ruled(self) -> list[int]:
         """The parts that share the rule: all that are real, or else the last that is counts."""
-        real = [i for i, part in enumerate(self.parts) if isinstance(part, Continuous)]
-        return real or [i for i, part in enumerate(self.parts) if isinstance(part, Counts)][-1:]
+        real = [i for i, part in enumerate(self.parts) if part.dimension]
+        return real or [i for i, part in enumerate(self.parts) if _is_counts(part)][-1:]
 
     @property
     def inner(self) -> Support:
         """The support of the rule."""
-        parts: list[Any] = [self.parts[i] for i in self._ruled()]
+        parts = [self.parts[i] for i in self._ruled()]
         if len(parts) < 2:
             return parts[0] if parts else _Point()
-        ends = zip(*(part.coordinate_bounds() for part in parts), strict=True)
-        return Continuous(*([x for bounds in end for x in bounds] for end in ends))
+        return parts[0].box(*parts[1:])
 
-    def values(self) -> tuple[dict[int, Points], np.ndarray]:
-        """Every combination of the listed parts, by part, and which hold a last listed count."""
-        lists = {
-            i: part.points() if isinstance(part, Finite) else jnp.arange(_LISTED_COUNTS)
-            for i, part in enumerate(self.parts)
-            if i not in self._ruled()
-        }
-        sizes = [count(values) for values in lists.values()]
-        rows = dict(
-            zip(lists, np.indices(sizes).reshape(len(sizes), math.prod(sizes)), strict=True)
-        )
-        is_last = np.zeros(math.prod(sizes), bool)
-        for i, index in rows.items():
-            is_last |= isinstance(self.parts[i], Counts) & (index == _LISTED_COUNTS - 1)
-        return {i: take(lists[i], index) for i, index in rows.items()}, is_last
+    def _lists(self) -> dict[int, Points]:
+        parts = ((i, part) for i, part in enumerate(self.parts) if i not in self._ruled())
+        return {i: jnp.asarray(_COUNTS) if _is_counts(x) else x.points() for i, x in parts}
+
+    def sizes(self) -> list[int]:
+        """The number of values of each listed part."""
+        return [count(values) for values in self._lists().values()]
+
+    def values(self) -> dict[int, Points]:
+        """Every combination of the listed parts, by part."""
+        lists, sizes = self._lists(), self.sizes()
+        rows = np.indices(sizes).reshape(len(sizes), math.prod(sizes))
+        return {i: take(lists[i], index) for i, index in zip(lists, rows, strict=True)}
+
+    def cut_off(self, log_masses: Array) -> Array:
+        """For each combination, whether its mass stands for what the list of counts leaves out.
+
+        That from the last listed count on does. All of it does if it rises again out there.
+        """
+        log_masses, flags = log_masses.reshape(self.sizes()), jnp.zeros(self.sizes(), bool)
+        for axis, i in enumerate(self._lists()):
+            if _is_counts(self.parts[i]):
+                far = (*[slice(None)] * axis, slice(_LISTED_COUNTS - 1, None))
+                flags = flags.at[far].set(True) | jnp.any(jnp.diff(log_masses[far], axis=axis) > 0)
+        return flags.ravel()
 
     def outcome(self, values: dict[int, Points], node: Array) -> Points:
         """The outcome with these listed values, and with the rule's part at `node`."""
@@ -121,7 +155,7 @@ class _Cell(eqx.Module):
     @property
     def precedence(self) -> tuple[int, int]:
         """Where cells overlap, the least of these counts the point: an atom before a density."""
-        return self.dimension, -sum(isinstance(part, Counts) for part in self.parts)
+        return self.dimension, -sum(map(_is_counts, self.parts))
 
 
 class _Completion(eqx.Module):
@@ -148,7 +182,7 @@ class _Completion(eqx.Module):
         return jax.tree.map(lambda a, b: jnp.where(has_mass, a, b), y, other), is_counted & has_mass
 
 
-class _Composite(Support):
+class _Composite(Joinable):
     def cells(self) -> list[_Cell]:
         raise NotImplementedError
 
@@ -161,7 +195,7 @@ class _Composite(Support):
         return max(cell.inner.tolerance for cell in self.cells())
 
     def excludes(self, X: Points) -> Array:
-        return jnp.stack([cell.excludes(X) for cell in self.cells()]).all(axis=0) & ~holds_nan(X)
+        return jnp.stack([cell.excludes(X) for cell in self.cells()]).all(axis=0)
 
     def onto_atoms(self, X: Points) -> Points:
         for cell in self.cells():
@@ -176,12 +210,12 @@ class _Composite(Support):
         """For each cell, in their order of precedence, its completions stacked in `values`."""
         cells = sorted(self.cells(), key=lambda cell: cell.precedence)
         like = jax.tree.map(_common, *(_first_outcome(cell) for cell in cells))
-        return [_Completion(c, c.values()[0], tuple(cells[:i]), like) for i, c in enumerate(cells)]
+        return [_Completion(c, c.values(), tuple(cells[:i]), like) for i, c in enumerate(cells)]
 
     def place(self, f: Integrand, panels: int, hints: Array | None) -> Placement:
         layouts, figures, heaviest = [], [], []
         for all_values in self.for_integrand(f)._completions():
-            inner, is_last = all_values.cell.inner, all_values.cell.values()[1]
+            cell, inner = all_values.cell, all_values.cell.inner
 
             def one(i: Array, inner: Support = inner, all_values: _Completion = all_values) -> Any:
                 complete = eqx.tree_at(lambda c: c.values, all_values, take(all_values.values, i))
@@ -190,9 +224,8 @@ class _Composite(Support):
                 nodes, log_weights = placed.layout
                 return placed.layout, placed.figures, complete(nodes[log_weights.argmax()])[0]
 
-            layout, rule, outcome = _each(one, len(is_last), inner)
-            # All the mass at the last listed count is taken to be what the list has cut off.
-            cut_off = is_last[:, None] * jnp.ones_like(rule.errors)
+            layout, rule, outcome = _each(one, math.prod(cell.sizes()), inner)
+            cut_off = cell.cut_off(rule.log_mass)[:, None] * jnp.ones_like(rule.errors)
             figures.append(
                 rule._replace(truncation=rule.truncation + cut_off, errors=rule.errors + cut_off)
             )
@@ -242,7 +275,7 @@ def _concatenate(trees: list[Any]) -> Any:
 
 
 def _first_outcome(cell: _Cell) -> Points:
-    first = [part.points() if isinstance(part, Finite) else part.example() for part in cell.parts]
+    first = [part.points() if part.num_points() else part.example() for part in cell.parts]
     return jax.tree.unflatten(cell.shape, detached(take(first, 0)))
 
 
@@ -255,22 +288,16 @@ def _common(*leaves: Array) -> Array:
     return jnp.zeros(leaves[0].shape, jnp.result_type(*leaves))
 
 
-def _cells(support: Support) -> list[_Cell]:
-    if isinstance(support, _Composite):
-        return support.cells()
-    return [_Cell((support,), jax.tree.structure(0))]
-
-
 class Union(_Composite):
     """`a + b + ...`. At a listed value or a count, the log-density is a log-probability."""
 
-    parts: tuple[Support, ...]
+    parts: tuple[Joinable, ...]
 
     @staticmethod
     def of(*operands: Any) -> "Union":
-        parts: list[Support] = []
+        parts: list[Joinable] = []
         for operand in operands:
-            if (support := as_support(operand)) is None:
+            if not isinstance(support := as_support(operand), Joinable):
                 raise TypeError(
                     "A union joins supports, such as km.Continuous(0) + km.Finite([0]), got "
                     f"{operand!r:.60}."
@@ -282,7 +309,7 @@ class Union(_Composite):
         return " + ".join(map(repr, self.parts))
 
     def cells(self) -> list[_Cell]:
-        return [cell for part in self.parts for cell in _cells(part)]
+        return [cell for part in self.parts for cell in part.cells()]
 
     def example(self) -> Batch:
         first, *others = (part.example() for part in self.parts)
@@ -299,13 +326,13 @@ class Product(_Composite):
     def __repr__(self) -> str:
         return show(self.parts)
 
-    def _flat(self) -> tuple[list[Support], Any]:
+    def _flat(self) -> tuple[list[Joinable], Any]:
         return jax.tree.flatten(self.parts, is_leaf=_is_support)
 
     def cells(self) -> list[_Cell]:
         supports, outer = self._flat()
         found = []
-        for choice in itertools.product(*map(_cells, supports)):
+        for choice in itertools.product(*(part.cells() for part in supports)):
             tree = outer.unflatten(jax.tree.unflatten(c.shape, c.parts) for c in choice)
             parts, shape = jax.tree.flatten(tree, is_leaf=_is_support)
             found.append(_Cell(tuple(parts), shape))
@@ -332,10 +359,10 @@ class Product(_Composite):
 
 def alone(support: Support) -> Support:
     """`support` in a form that places its own nodes, which a bare list of values does not."""
-    return Union((support,)) if isinstance(support, Finite) else support
+    return Union((support,)) if support.num_points() else support
 
 
 def is_atom(support: Any, y: Points) -> Array:
     """Whether the one outcome `y` has a probability of its own, and not a density."""
-    flags = [~cell.excludes(take(y, None))[0] for cell in _cells(support) if not cell.dimension]
+    flags = [~cell.excludes(take(y, None))[0] for cell in support.cells() if not cell.dimension]
     return jnp.array(flags, bool).any()

@@ -10,26 +10,38 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kmjax._integrate.cheap import SAME_LOG_MASS, Doubt, Evaluate, Sheet, interval_sheet
 from kmjax._integrate.cubature import box_rule
 from kmjax._integrate.kink_flow import kink_flow
 from kmjax._integrate.quadrature import interval_rule
 from kmjax._integrate.refinement import Rule
-from kmjax._integrate.spikes import MOST_SPIKES, find_spikes
+from kmjax._integrate.spikes import MOST_SPIKES, find_spikes, sharp_bends
 from kmjax._runtime.holding import Static, release
+from kmjax._runtime.host import namespace
 from kmjax._runtime.precision import floats
-from kmjax._runtime.tiling import count
+from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import any_mapped, detached, tangent_only
 from kmjax.data.batches import Batch
 from kmjax.data.fields import without_origins
 from kmjax.data.points import Points, coarsest_type
-from kmjax.density.support import PANELS, Integrand, Placement, Support, Weighed, from_rule
+from kmjax.density.composite import Joinable
+from kmjax.density.support import (
+    MOST_HINTS,
+    PANELS,
+    HostIntegrand,
+    Integrand,
+    Placement,
+    Support,
+    Weighed,
+    from_rule,
+)
 from kmjax.params.domains import reference
 
 Function = Callable[[Array], Array]
-# A mass whose log is within this of 0 is all there is, so nothing has been missed.
-_UNIT_LOG_MASS = 1e-7
-# A log-density that differs by this much between an end and just inside it has a jump there.
+# A log-density that differs by this much between a point and just beside it has a jump there.
 _LEAST_JUMP = 1e-3
+# An atom is looked for at the ends, and at these points between them.
+_ROUND_NUMBERS = np.array([0, 0.5, *range(1, 11), -1, 100, -99, 99, -999, 999])
 _SHAPES = (
     "Continuous takes scalar points, or points of 2 or 3 coordinates with a bound for each, as in "
     "Continuous(lower=[-inf, 0]). For any other points use km.Sampled(sampler, key)."
@@ -50,7 +62,7 @@ def _held_bound(bound: Any, name: str) -> tuple[tuple[int, ...], Any]:
     return values.shape, Static(tuple(values.tolist()) if values.ndim else values.item())
 
 
-class Continuous(Support):
+class Continuous(Joinable):
     """The integral under the model over the points between `lower` and `upper`.
 
     The mass is found wherever it lies and at whatever scale. Give the true ends of the support
@@ -100,6 +112,10 @@ class Continuous(Support):
         ends = (release(bound) for bound in (self.lower, self.upper))
         return tuple(list(x) if np.ndim(x) else [x] * self.dimension for x in ends)
 
+    def box(self, *others: "Continuous") -> Support:
+        ends = zip(*(part.coordinate_bounds() for part in (self, *others)), strict=True)
+        return Continuous(*([x for bounds in end for x in bounds] for end in ends))
+
     def rule(
         self, log_f: Function, probe: Function, panels: int = PANELS, hints: Array | None = None
     ) -> Rule:
@@ -119,7 +135,7 @@ class Continuous(Support):
 
         def improve(state: tuple[Rule, Array, Array]) -> tuple[Rule, Array, Array]:
             rule, turn = attempt(state[1]), state[2]
-            may_miss = (turn == 0) & (jnp.abs(rule.log_mass) > _UNIT_LOG_MASS)
+            may_miss = (turn == 0) & (jnp.abs(rule.log_mass) > SAME_LOG_MASS)
             search = lambda: detached(find_spikes(scalar_log_f, rule))
             spikes = jax.lax.cond(any_mapped(may_miss), search, lambda: no_spikes)
             return rule, jnp.where(may_miss, spikes, jnp.nan), turn + 1
@@ -137,29 +153,53 @@ class Continuous(Support):
         except (TypeError, IndexError, ValueError) as error:
             error.add_note(f"The log-density was given a point of shape {self.shape}. {_SHAPES}")
             raise
-        has_end = jax.tree.leaves(self) or np.isfinite(self.coordinate_bounds()).any()
-        if self.scalar and has_end and f.complete is None:
-            rule = rule._replace(atom=self._atom(f, rule.log_mass))
+        if self.scalar and f.complete is None:
+            evaluate = jax.vmap(lambda x: f.with_score(x.reshape(self.shape)))
+            rule = rule._replace(atom=self._atom(lambda x: detached(evaluate(x)), rule.log_mass))
         return from_rule(rule)
 
-    def _atom(self, f: Integrand, log_mass: Array) -> Array:
-        """An end at which the log-density jumps to a log-probability of the model, or NaN.
+    def sheet(self, f: HostIntegrand, first: Sheet | None) -> Sheet:
+        if not self.scalar:
+            raise Doubt
+        lower, upper = (float(bound[0]) for bound in self.coordinate_bounds())
+        evaluate = lambda x: f(x.reshape(*x.shape, *self.shape))
+        hints = np.append(0, f.scorer.theta[:MOST_HINTS])
+        sheet = interval_sheet(evaluate, (lower, upper), f.rows, first, hints)
+        if first is None and abs(sheet.figures.log_mass) > SAME_LOG_MASS:
+            # A mass other than 1 may be a dropped constant, or else a missed spike or atom.
+            in_one_row = lambda x: take(evaluate(x[None]), 0)
+            nodes, shares = (x[sheet.shares > 0] for x in (sheet.nodes, sheet.shares))
+            has_spike = sharp_bends(lambda x: in_one_row(x)[0], nodes, shares)[1].max() > 0
+            if has_spike or not np.isnan(self._atom(in_one_row, sheet.figures.log_mass)):
+                raise Doubt
+        return sheet._replace(nodes=sheet.nodes.reshape(*sheet.nodes.shape, *self.shape))
 
-        That probability either makes up the missing mass, or depends on theta.
+    def _atom(self, evaluate: Evaluate, log_mass: Array) -> Array:
+        """A point at which the log-density jumps to a log-probability of the model, or NaN.
+
+        At an end, that probability either makes up the missing mass, or depends on theta. Between
+        the ends, the log-density is the same just to each side of the point.
         """
-        ends = detached(jnp.stack(self.bounds))
-        step = jnp.maximum(jnp.abs(ends) * jnp.finfo(ends.dtype).eps, 1e-100)
-        inside = ends + jnp.array([1, -1]).reshape(2, *[1] * len(self.shape)) * step
-        at_ends, beside = detached(f.log_probs(jnp.concatenate([ends, inside]))).reshape(2, 2)
-        jumps = jnp.isfinite(at_ends) & (at_ends <= 0) & ~(jnp.abs(at_ends - beside) < _LEAST_JUMP)
-        total = jax.nn.logsumexp(jnp.append(jnp.where(jumps, at_ends, -jnp.inf), log_mass))
-        moves = jnp.any(jnp.abs(jnp.nan_to_num(detached(jax.vmap(f.score)(ends)))) > 0, axis=1)
-        is_atom = (
-            jumps
-            & (jnp.abs(log_mass) > _UNIT_LOG_MASS)
-            & (moves | (jnp.abs(total) < self.tolerance))
+        xp = namespace(log_mass)
+        lower, upper = detached([xp.asarray(bound[0], float) for bound in self.coordinate_bounds()])
+        places = xp.concatenate([xp.stack([lower, upper]), _ROUND_NUMBERS])
+        step = xp.maximum(abs(places) * xp.finfo(places.dtype).eps, 1e-100)
+        sides = [
+            xp.where(places == end, places - x, places + x)
+            for end, x in [(lower, -step), (upper, step)]
+        ]
+        log_probs, scores = evaluate(xp.concatenate([places, *sides]))
+        own, before, after = log_probs.reshape(3, -1)
+        jumps = xp.isfinite(own) & (own <= 0) & ~(abs(own - before) < _LEAST_JUMP)
+        is_end, is_between = np.arange(len(places)) < 2, (lower < places) & (places < upper)
+        total = xp.logaddexp(xp.log(xp.sum(xp.where(jumps & is_end, xp.exp(own), 0))), log_mass)
+        moves = xp.any(abs(xp.nan_to_num(scores[: len(places)])) > 0, axis=1)
+        stands_alone = (
+            is_between & (abs(before - after) < _LEAST_JUMP) & (xp.exp(own) > self.tolerance)
         )
-        return jnp.nanmin(jnp.where(is_atom & jnp.isfinite(ends.ravel()), ends.ravel(), jnp.nan))
+        is_atom = xp.where(is_end, moves | (abs(total) < self.tolerance), stands_alone)
+        is_atom &= jumps & xp.isfinite(places) & (abs(log_mass) > SAME_LOG_MASS)
+        return xp.where(is_atom.any(), places[is_atom.argmax()], xp.nan)
 
     def weigh(self, f: Integrand, layout: tuple[Array, Array]) -> Weighed:
         nodes, log_weights = layout
@@ -196,7 +236,7 @@ class Continuous(Support):
         dtype = coarsest_type(X)
         lower, upper = (bound.reshape(1, -1).astype(dtype) for bound in self.bounds)
         rows = without_origins(X).reshape(count(X), lower.size).astype(dtype)
-        return ((rows < lower) | (rows > upper)).any(1)
+        return ~((lower <= rows) & (rows <= upper)).all(1)
 
 
 def _moving_with_bounds(

@@ -8,26 +8,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kmjax._integrate import cheap
 from kmjax._integrate.quadrature import count_rule
 from kmjax._integrate.refinement import Rule
 from kmjax._runtime.checks import collect
 from kmjax._runtime.holding import Held, release
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.precision import rounded_to
+from kmjax._runtime.precision import callers_type, rounded_to
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import detached, tangent_only
 from kmjax.data.batches import Batch
 from kmjax.data.fields import without_origins
-from kmjax.data.points import Points, as_points, coarsest_type, holds_nan, vectors
+from kmjax.data.points import Points, as_points, coarsest_type, vectors
+from kmjax.density.composite import Joinable
 from kmjax.density.model import Model
 from kmjax.density.source import Located, Measure, reference_points
 from kmjax.density.support import (
     PANELS,
     Atoms,
+    HostIntegrand,
     Integrand,
     Placement,
-    Support,
     Weighed,
     from_rule,
 )
@@ -48,7 +50,11 @@ def summed(f: Integrand, nodes: Points) -> Weighed:
     return Weighed(nodes, jax.nn.softmax(values), jax.nn.logsumexp(values))
 
 
-class Finite(Atoms):
+def _as_points(_: None, X: Batch) -> Points:
+    return as_points(X)
+
+
+class Finite(Atoms, Joinable):
     """The exact sum under the model over `values`, a batch of all the points that can occur."""
 
     values: Held = reference()
@@ -82,6 +88,21 @@ class Finite(Atoms):
         tile = lambda i: (take(nodes, i), weights[i])
         return Measure(len(weights), tile, "exact", log_mass=detached(log_mass), support=self)
 
+    def sheet(self, f: HostIntegrand, first: cheap.Sheet | None) -> cheap.Sheet:
+        if first is not None:
+            values = first.placement
+        elif f.covariates is None:
+            values = f.scorer.points(self.example())
+        else:
+            values = f.scorer.by_tiles(_as_points, None, self.example())
+        nodes = jax.tree.map(lambda x: np.broadcast_to(x, (f.rows, *x.shape)), values)
+        log_probs, scores = f(nodes)
+        no_error = np.zeros((1, count(values)))
+        sheet = cheap.summed(nodes, np.zeros_like(log_probs), log_probs, scores, no_error)
+        if not np.isfinite(sheet.figures.errors[0]):
+            raise cheap.Doubt
+        return sheet._replace(placement=values)
+
     def _nearest(self, X: Points) -> tuple[Array, Array]:
         """For each point, the first value that it equals when both are rounded, and whether any."""
         coarsest = coarsest_type(X, self.example())
@@ -100,7 +121,7 @@ class Finite(Atoms):
         return map_tiles(tile, rounded(X), rows_per_tile(values.size))
 
     def excludes(self, X: Points) -> Array:
-        return ~self._nearest(X)[1] & ~holds_nan(X)
+        return ~self._nearest(X)[1]
 
     def outcomes(self) -> list[Points]:
         return [take(self.points(), 0)]
@@ -129,7 +150,7 @@ class Finite(Atoms):
         return without_origins(collect(lambda: as_points(self.example()))[0])
 
 
-class Counts(Support):
+class Counts(Joinable):
     """The sum under the model over 0, 1, 2, ..., wherever its mass lies."""
 
     def example(self) -> Array:
@@ -137,7 +158,7 @@ class Counts(Support):
 
     def excludes(self, X: Points) -> Array:
         counts = without_origins(X)
-        return ((counts < 0) | (counts % 1 > 0)).ravel()
+        return ~((counts >= 0) & (counts % 1 == 0)).ravel()
 
     def rule(
         self, log_f: Callable[[Array], Array], probe: Callable[[Array], Array], panels: int = PANELS
@@ -147,6 +168,10 @@ class Counts(Support):
 
     def place(self, f: Integrand, panels: int, hints: Array | None) -> Placement:
         return from_rule(self.rule(f.log_prob, f.score, panels))
+
+    def sheet(self, f: HostIntegrand, first: cheap.Sheet | None) -> cheap.Sheet:
+        # The counts take the type that the user's own will have, so that both share one program.
+        return cheap.count_sheet(f, f"i{callers_type().itemsize}", f.rows, first)
 
     def weigh(self, f: Integrand, layout: tuple[Array, Array]) -> Weighed:
         logs = layout[1] + f.log_probs(layout[0])

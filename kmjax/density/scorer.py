@@ -1,5 +1,6 @@
 """The one compiled copy of a log-density that all direct calls share."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from kmjax._runtime.host import float64_on_host, map_on_host, tile_size
 from kmjax._runtime.operations import float64_operation, operation_in
-from kmjax._runtime.precision import with_all_digits
+from kmjax._runtime.precision import is_16_bit, with_all_digits
 from kmjax._runtime.tiling import take
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
@@ -39,11 +40,16 @@ class Scorer:
         self.model, self.rows = jax.tree.map(with_all_digits, model), rows
         leaves = jax.tree.leaves(self.model.parameters)
         self.theta = np.concatenate([np.asarray(x, np.float64).ravel() for x in leaves])
-        self.size = len(self.theta)
+        self.size, self.is_16_bit = len(self.theta), any(map(is_16_bit, leaves))
 
     def flat(self) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
         """`Model.flat`. Here the parameters are the vector itself."""
         return self.theta, lambda vector: vector
+
+    def at(self, parameters: np.ndarray) -> "Scorer":
+        moved = copy.copy(self)
+        moved.theta = parameters
+        return moved
 
     def scores(self, X: Points, gain: Any = 1.0, parameters: Any = None) -> tuple[Any, Any]:
         """The log-densities and the (n, P) scores of a plain batch. See `Model.scores`."""

@@ -1,25 +1,34 @@
 """What every source of information gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kmjax._integrate.refinement import Rule
-from kmjax._runtime.holding import Held, pin
+from kmjax._runtime.holding import Held, pin, release
+from kmjax._runtime.host import to_host
 from kmjax._runtime.precision import Wide
-from kmjax._runtime.tiling import count
+from kmjax._runtime.tiling import count, take
 from kmjax.data.batches import Batch, as_batch, match
 from kmjax.data.points import Points
 from kmjax.data.streams import Stream, survey
 from kmjax.data.weights import weighted_batch
 from kmjax.density.model import Model
+from kmjax.density.scorer import Scorer
 from kmjax.params.domains import reference
 
 # What `Source.locate` has found, which only the same source reads, or None if it took no search.
 Located = Wide[Any] | None
+# A portion on the host has up to this many rows, and this many scores.
+_PORTION_ROWS, _PORTION_SCORES = 2**15, 2**21
+
+
+def rows_per_portion(model: Model) -> int:
+    return min(_PORTION_ROWS, _PORTION_SCORES // model.size)
 
 
 class Measure(NamedTuple):
@@ -35,6 +44,7 @@ class Measure(NamedTuple):
         share: for part of a stream, its length over that of the whole.
         frequencies: a factor on the weights of each group, which `weighted` applies.
         draws: how many independent points a random measure is worth, if not its whole length.
+        scored: for a measure on the host, the log-density and the scores at all its points.
     """
 
     length: int
@@ -48,6 +58,7 @@ class Measure(NamedTuple):
     share: float = 1.0
     frequencies: Array | None = None
     draws: Array | None = None
+    scored: tuple[Any, Any] | None = None
 
     def weighted(self, indices: Array) -> tuple[Points, Array]:
         """`tile`, with each group counted as often as it occurs."""
@@ -70,6 +81,20 @@ class Measure(NamedTuple):
         return min(self.length, max(most // each, 1) * each)
 
 
+class Portions(NamedTuple):
+    """A measure on the host, in parts that each fit in memory.
+
+    Attributes:
+        sample: a part from all over, for the checks. Its weights sum to 1.
+        parts: the parts of the whole, which are made as they are read.
+        located: gives nodes for `Source.measure`, which has the derivatives.
+    """
+
+    sample: Measure
+    parts: Iterable[Measure]
+    located: Callable[[], Located]
+
+
 class Source(eqx.Module):
     """The base of every choice of `information`."""
 
@@ -80,6 +105,13 @@ class Source(eqx.Module):
     def measure(self, model: Model, located: Located) -> Measure:
         """The points over which the information is a mean, differentiable in theta."""
         raise NotImplementedError
+
+    def portions(self, model: Model, cheaply: bool) -> tuple[Scorer, Portions] | None:
+        """The measure of a concrete model on the host, or None if this source has none.
+
+        With `cheaply` it takes a cheap rule, and it or its parts may raise `Doubt`.
+        """
+        return None
 
     def length(self, located: Located) -> int:
         """The length of the measure."""
@@ -97,6 +129,15 @@ class Source(eqx.Module):
     @property
     def support(self) -> "Source":
         """The source of the part of a point that the model describes."""
+        return self
+
+    @property
+    def is_conditional(self) -> bool:
+        """Whether a point is a pair of a covariate and an outcome."""
+        return False
+
+    def stand_in(self) -> "Source":
+        """A source that treats a user's points as this one does, without its bulk data."""
         return self
 
     def example(self) -> Batch | None:
@@ -165,6 +206,33 @@ class FromData(Source):
         """The same source with another batch, and its weights."""
         raise NotImplementedError
 
-    def measure_after(self, model: Model, located: Located, before: Array) -> Measure:
+    def stand_in(self) -> Source:
+        return self.on(take(to_host(self.batch), slice(1)))
+
+    def in_portions(
+        self, measure_of: Callable[[np.ndarray], Measure], each: int
+    ) -> tuple[Measure, Iterator[Measure]]:
+        """The sample and the parts, from the measure of up to `each` of the user's points."""
+        total, counts = self.total, to_host(release(self.weights))
+
+        def part(start: int) -> Measure:
+            measure = measure_of(rows := np.arange(start, min(start + each, total)))
+            share = len(rows) / total
+            factors = (
+                np.full(len(rows), share)
+                if counts is None
+                else share * counts[rows] / counts.mean()
+            )
+            return measure._replace(
+                first=start * measure.group_size, share=share, frequencies=factors
+            )
+
+        if total <= each:
+            return (whole := part(0)), iter([whole])
+        rows = np.linspace(0, total - 1, max(each // 4, 1)).astype(int)
+        sample = measure_of(rows)._replace(share=len(rows) / total)
+        return sample, map(part, range(0, total, each))
+
+    def measure_after(self, model: Model, located: Located, before: Array | int) -> Measure:
         """`measure`, for a batch that follows so many points of a stream."""
         return self.measure(model, located)

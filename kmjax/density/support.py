@@ -6,23 +6,27 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from kmjax._integrate.cheap import Doubt, Sheet
 from kmjax._integrate.refinement import Rule
 from kmjax._runtime.holding import PyTree, decode
+from kmjax._runtime.host import to_host
 from kmjax._runtime.operations import float64_operation
-from kmjax._runtime.precision import Wide, in_working_precision
-from kmjax._runtime.tiling import take
+from kmjax._runtime.precision import Wide, in_working_precision, to_device
+from kmjax._runtime.tiling import count, take
 from kmjax._tracing.thresholds import on_thresholds
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
 from kmjax.density.model import Model
-from kmjax.density.source import Located, Measure, Source
+from kmjax.density.scorer import Scorer
+from kmjax.density.source import Located, Measure, Portions, Source
 from kmjax.params.printing import construction
 
 # A location is often a parameter, so this many entries of theta are places to look for a spike.
-_MOST_HINTS = 32
+MOST_HINTS = 32
 # The most panels of a rule that stands alone.
 PANELS = 256
 
@@ -46,8 +50,62 @@ class Integrand(eqx.Module):
     def log_probs(self, nodes: Points) -> Array:
         return jax.vmap(self.log_prob)(nodes)
 
+    def with_score(self, node: Points) -> tuple[Array, Array]:
+        value, gradient = jax.value_and_grad(self.log_prob, 1)(node, self.model.parameters)
+        return value, ravel_pytree(gradient)[0]
+
     def score(self, node: Points) -> Array:
-        return ravel_pytree(jax.grad(self.log_prob, 1)(node, self.model.parameters))[0]
+        return self.with_score(node)[1]
+
+
+class HostIntegrand(NamedTuple):
+    """A model on the host, as a function of nodes that have a row for each of the `covariates`.
+
+    A model without covariates has None, and one row of nodes.
+    """
+
+    scorer: Scorer
+    covariates: Points = None
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.covariates is None else count(self.covariates)
+
+    def __call__(self, nodes: Points) -> tuple[np.ndarray, np.ndarray]:
+        """The log-densities and the scores."""
+        X = jax.tree.map(_in_one_run, nodes)
+        if self.covariates is not None:
+            repeat = lambda x: np.repeat(x, count(X) // self.rows, axis=0)
+            X = jax.tree.map(repeat, self.covariates), X
+        log_probs, scores = self.scorer.scores(X)
+        return log_probs.reshape(self.rows, -1), scores.reshape(self.rows, -1, self.scorer.size)
+
+    def measure(
+        self, support: "Support", found: "Weighed", rule: Rule | None, scored: Any
+    ) -> Measure:
+        """The measure of nodes with a row for each covariate, where the model gives `scored`."""
+        nodes, weights, scored = jax.tree.map(_in_one_run, (found.nodes, found.weights, scored))
+        each = len(weights) // self.rows
+
+        def tile(i: Array) -> tuple[Points, Array]:
+            y = take(nodes, i)
+            X = y if self.covariates is None else (take(self.covariates, i // each), y)
+            return X, weights[i] / self.rows
+
+        log_mass = found.log_mass[np.abs(found.log_mass).argmax()]
+        rule = rule and rule._replace(log_mass=log_mass)
+        return Measure(
+            len(weights), tile, "exact", self.rows, log_mass, rule, support, scored=scored
+        )
+
+    def measure_of_sheet(self, support: "Support", sheet: Sheet) -> Measure:
+        found: Any = sheet.nodes, sheet.shares, sheet.log_masses
+        rule = None if support.num_points() else sheet.figures
+        return self.measure(support, Weighed(*found), rule, (sheet.log_f, sheet.probe))
+
+
+def _in_one_run(x: np.ndarray) -> np.ndarray:
+    return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
 
 
 class Placement(eqx.Module):
@@ -70,16 +128,10 @@ class Weighed(NamedTuple):
 
 
 class Support(Source):
-    """A set of outcomes. `a + b` is the union of two, and a tuple or a dict is their product."""
+    """A set of outcomes."""
 
     def __repr__(self) -> str:
         return construction(self)
-
-    def __add__(self, other: Any) -> "Support":
-        return _union(self, other)
-
-    def __radd__(self, other: Any) -> "Support":
-        return _union(other, self)
 
     def example(self) -> Batch:
         raise NotImplementedError
@@ -91,6 +143,10 @@ class Support(Source):
     def weigh(self, f: Integrand, layout: Any) -> Weighed:
         """The nodes that `place` laid out, with the derivatives of all that they depend on."""
         raise NotImplementedError
+
+    def sheet(self, f: HostIntegrand, first: Sheet | None) -> Sheet:
+        """A cheap rule for each row of `f`, given that of the `first` covariate. It may `Doubt`."""
+        raise Doubt
 
     @property
     def tolerance(self) -> float:
@@ -139,6 +195,39 @@ class Support(Source):
         tile = lambda i: (take(nodes, i), weights[i])
         return Measure(len(weights), tile, "exact", 1, figures.log_mass, figures, self)
 
+    def portions(self, model: Model, cheaply: bool) -> tuple[Scorer, Portions]:
+        if cheaply:
+            f = HostIntegrand(Scorer(model, self.num_points() or 0))
+            sheet = self.sheet(f, None)
+            measure, located = f.measure_of_sheet(self, sheet), lambda: placed(self, sheet, 0)
+        else:
+            nodes = self.locate(model)
+            f = HostIntegrand(Scorer(model, self.length(nodes)))
+            found, rule = to_host(_listed(self, model, nodes))
+            measure, located = f.measure(self, found, rule, f(found.nodes)), lambda: nodes
+        return f.scorer, Portions(measure, [measure], located)
+
+
+def placed(support: Support, sheet: Sheet, rows: Any) -> Located:
+    """What `locate` would give, from these `rows` of a cheap rule."""
+    if support.num_points():
+        return None
+    layout = take((sheet.nodes, sheet.log_weights), rows)
+    return Wide(jax.tree.map(to_device, Placement(layout, sheet.figures, sheet.shares.shape[1])))
+
+
+def listing(measure: Measure, outcomes: Callable[[Points], Points]) -> tuple[Weighed, Rule | None]:
+    """The `outcomes` of the points of a measure with a row for each group, and its figures."""
+    X, weights = measure.tile(jnp.arange(measure.length))
+    in_rows = lambda x: x.reshape(measure.groups, -1, *x.shape[1:])
+    nodes, weights = jax.tree.map(in_rows, (outcomes(X), weights * measure.groups))
+    return Weighed(nodes, weights, jnp.reshape(measure.log_mass, 1)), measure.rule
+
+
+@float64_operation
+def _listed(support: Support, model: Model, located: Located) -> tuple[Weighed, Rule | None]:
+    return listing(support.measure(model, located), lambda X: X)
+
 
 class Atoms(Support):
     """A support whose arrays list its outcomes."""
@@ -147,13 +236,7 @@ class Atoms(Support):
 @float64_operation
 def _locate(support: Support, model: Model) -> Located:
     entries = [leaf.ravel() for leaf in jax.tree.leaves(model.parameters)]
-    return Wide(support.place(Integrand(model), PANELS, jnp.concatenate(entries)[:_MOST_HINTS]))
-
-
-def _union(first: Any, second: Any) -> Support:
-    from kmjax.density.composite import Union  # Its class derives from Support.
-
-    return Union.of(first, second)
+    return Wide(support.place(Integrand(model), PANELS, jnp.concatenate(entries)[:MOST_HINTS]))
 
 
 def from_rule(rule: Rule) -> Placement:

@@ -6,13 +6,12 @@ This one suite runs for every metric. An operation raises for the first check th
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from kmjax._integrate.refinement import Rule
 from kmjax._runtime.checks import Check, report
+from kmjax._runtime.host import namespace
 from kmjax._runtime.precision import is_single
 from kmjax._runtime.transforms import detached
 from kmjax.density.source import Measure
@@ -29,6 +28,8 @@ _RAW_MEAN_SHARE = 1e-3
 _RAW_MEAN_ERRORS = 6
 # A mass whose log is above this is 1 or more.
 _FULL_LOG_MASS = -1e-3
+# Draws are refused if they err by more than this, and by this many times what Normal scores would.
+_MOST_SAMPLING_ERROR, _MOST_EXCESS = 0.25, 3
 
 NO_ROW = 2**31 - 1
 
@@ -40,10 +41,18 @@ _DISCRETE = (
 
 
 class Moments(NamedTuple):
-    """The mean scores of `Rows.multipliers`, and the first bad row, or else `NO_ROW`."""
+    """What the checks need of the scores beside their metric.
+
+    Attributes:
+        means: the mean scores of `Rows.multipliers`.
+        bad_row: the first row that is not finite, or else `NO_ROW`.
+        scatter: for draws whose scores are not factored, the sum of the squares of the terms of
+            each diagonal entry of I.
+    """
 
     means: Array
     bad_row: Array
+    scatter: Array | None
 
 
 class Findings(NamedTuple):
@@ -58,14 +67,14 @@ class Findings(NamedTuple):
 
 def examine(problem: Problem, measure: Measure, moments: Moments, summary: Summary) -> Findings:
     """The figures and the checks for an information that was summed over `measure`."""
-    tile = measure.tile
+    tile, xp = measure.tile, namespace(summary.variances)
     measure = measure._replace(tile=lambda indices: detached(tile(indices)))
-    error, checks = jnp.zeros(()), list[Check]()
+    error, checks = xp.zeros(()), list[Check]()
     if measure.rule is not None:
         error, checks = _convergence(measure, summary.variances, problem.damping)
     elif measure.kind != "exact":
         # Each entry of I errs by `sqrt(2 / n)` for Normal scores, and a whitened score meets many.
-        error = jnp.sqrt(jnp.where(summary.is_white, summary.degrees + 1, 2) / _draws(measure))
+        error = xp.sqrt(xp.where(summary.is_white, summary.degrees + 1, 2) / _draws(measure))
     checks.append(
         Check(
             moments.bad_row == NO_ROW,
@@ -78,9 +87,12 @@ def examine(problem: Problem, measure: Measure, moments: Moments, summary: Summa
     if measure.kind != "data":
         checks.append(_zero_mean(problem, measure, moments, summary, error))
         checks += shift_checks(problem, measure, summary.variances)
+    if moments.scatter is not None:
+        error, check = _enough_draws(problem, measure, moments.scatter, summary.variances, error)
+        checks.append(check)
     if measure.rule is not None and problem.normalized and measure.groups == 1:
         checks.append(_no_missed_mode(problem, measure, measure.rule))
-    mean_score = None if summary.mean_squares is None else jnp.sqrt(summary.mean_squares.max())
+    mean_score = None if summary.mean_squares is None else xp.sqrt(summary.mean_squares.max())
     return Findings(summary.rank.astype(float), measure.log_mass, mean_score, error, tuple(checks))
 
 
@@ -96,18 +108,18 @@ def require_convergence(measure: Measure) -> None:
 
 def _convergence(measure: Measure, variances: Array, damping: Array) -> tuple[Array, list[Check]]:
     """The error of a rule, and the checks on it. A score matters as far as the kernel uses it."""
-    rule = measure.rule
+    rule, xp = measure.rule, namespace(variances)
     assert rule is not None
-    shares = jnp.where(variances > 0, rule.scales**2 / (variances + damping), 0)
-    weights = jnp.append(1, jnp.fmin(shares, 1))
+    shares = xp.where(variances > 0, rule.scales**2 / (variances + damping), 0)
+    weights = xp.append(1, xp.fmin(shares, 1))
     error, truncation = (
-        jnp.where(weights > 0, weights * e, 0).max() for e in (rule.errors, rule.truncation)
+        xp.where(weights > 0, weights * e, 0).max() for e in (rule.errors, rule.truncation)
     )
-    found, tolerance = jnp.isfinite(rule.log_mass), measure.support.tolerance
-    return jnp.where(found, jnp.maximum(error, rule.undefined), jnp.inf), [
+    found, tolerance = xp.isfinite(rule.log_mass), measure.support.tolerance
+    return xp.where(found, xp.maximum(error, rule.undefined), xp.inf), [
         Check(
             rule.undefined <= tolerance,
-            "The score is not finite over {:.2g} of the model's mass. A jnp.where may hide a NaN "
+            "The score is not finite over {:.2g} of the model's mass. A xp.where may hide a NaN "
             "or an infinity, which still reaches the gradient, or theta is at a limit.",
             (rule.undefined,),
         ),
@@ -118,10 +130,10 @@ def _convergence(measure: Measure, variances: Array, damping: Array) -> tuple[Ar
             f"is the model's; {_DISCRETE}. Work in logs (logsumexp), as a density underflows.",
         ),
         Check(
-            jnp.isnan(rule.atom),
-            "The log-density jumps at {0:.6g}, an end of the support, where it gives a probability "
-            "of its own, as censoring or a hurdle does. Declare that atom with a union of "
-            "supports, as in km.Continuous(...) + km.Finite([{0:.6g}]).",
+            xp.isnan(rule.atom),
+            "The log-density jumps at {0:.6g}, where it gives a probability of its own, as "
+            "censoring or a hurdle does. Declare that atom with a union of supports, as in "
+            "km.Continuous(...) + km.Finite([{0:.6g}]).",
             (rule.atom,),
         ),
         Check(
@@ -148,10 +160,8 @@ def _zero_mean(
 ) -> Check:
     """The score has mean zero. Its whitened mean has no unit."""
     assert summary.mean_squares is not None
-    square, degrees = summary.mean_squares.max(), summary.degrees
-    raw = jnp.nan_to_num(
-        jnp.sum(moments.means**2, axis=1).max() / summary.variances.sum(), posinf=0
-    )
+    square, degrees, xp = summary.mean_squares.max(), summary.degrees, namespace(moments.means)
+    raw = xp.nan_to_num(xp.sum(moments.means**2, axis=1).max() / summary.variances.sum(), posinf=0)
     floor = _MEAN_FLOOR_IN_FLOAT32 if is_single() else _MEAN_FLOOR
     if problem.model.is_16_bit:
         # Whitening would magnify such rough scores, so with damping only the raw mean is judged.
@@ -160,8 +170,8 @@ def _zero_mean(
     limit = (floor + 3 * summary.roundoff) ** 2 * (1 + degrees / 10)
     if measure.kind == "sampled":
         # Over N draws, N times the square is chi-squared, or wider if the scores are correlated.
-        spread = jnp.where(summary.is_white, 1, jnp.maximum(degrees, 1))
-        limit += (degrees + 10 * jnp.sqrt(degrees * spread) + 25 * spread) / _draws(measure)
+        spread = xp.where(summary.is_white, 1, xp.maximum(degrees, 1))
+        limit += (degrees + 10 * xp.sqrt(degrees * spread) + 25 * spread) / _draws(measure)
         ok = square <= limit
         if problem.damped:
             # Whitening magnifies the bias left by rare outcomes that were not drawn, of which a
@@ -171,27 +181,41 @@ def _zero_mean(
     else:
         ok = square <= limit + (5 * error) ** 2
         if problem.damped:
-            ok, square = ok & (raw <= _RAW_MEAN_SHARE), jnp.maximum(square, raw)
+            ok, square = ok & (raw <= _RAW_MEAN_SHARE), xp.maximum(square, raw)
         other = f"the declared support may not be the model's ({_DISCRETE})"
     return Check(
         ok,
         "The mean score is {:.3g} standard deviations from 0, so this is not the information of "
         f"a regular model. The support may depend on theta, or {other}. {NOT_A_DENSITY}",
-        (jnp.sqrt(square),),
+        (xp.sqrt(square),),
+    )
+
+
+def _enough_draws(
+    problem: Problem, measure: Measure, scatter: Array, variances: Array, usual: Array
+) -> tuple[Array, Check]:
+    """The error of draws, which is far above the `usual` one if a few of them carry a parameter."""
+    spread = jnp.sqrt(jnp.maximum(scatter - variances**2 / _draws(measure), 0))
+    errors = jnp.where(variances > 0, spread / (variances + problem.damping), 0)
+    error = jnp.fmax(errors.max(), usual)
+    return error, Check(
+        error <= jnp.maximum(_MOST_SAMPLING_ERROR, _MOST_EXCESS * usual),
+        "The information on entry {} of theta comes from so few of the draws that it may err by "
+        "{:.0%}: a rare event carries it. Raise num_samples, or use an exact support.",
+        (errors.argmax(), error),
     )
 
 
 def _no_missed_mode(problem: Problem, measure: Measure, rule: Rule) -> Check:
     """A mode that was missed looks like a dropped constant, but its parameters get no score."""
-    model, X = problem.model, measure.tile(jnp.zeros(1, int))[0]
-    total, pull = jax.vjp(lambda p: jax.vmap(lambda x: model.log_prob(x, p))(X), model.parameters)
-    # NaN sent back through the log-density reaches exactly the parameters that it reads.
-    is_read = jnp.isnan(ravel_pytree(pull(jnp.full_like(total, jnp.nan)))[0])
+    xp = namespace(rule.scales)
+    # An infinite gain makes NaN of the scores of exactly the parameters that the log-density reads.
+    is_read = xp.isnan(problem.model.scores(measure.tile(xp.zeros(1, int))[0], xp.inf)[1][0])
     idle = is_read & (rule.scales == 0)
     return Check(
         ~(idle.any() & (rule.log_mass < _FULL_LOG_MASS)),
         "The mass found is {:.3g}, and entry {} of theta has no information there, so a mode "
         "was probably missed. Work in logs (logsumexp), as a density underflows, or use "
         "km.Sampled.",
-        (jnp.exp(rule.log_mass), idle.argmax()),
+        (xp.exp(rule.log_mass), idle.argmax()),
     )

@@ -14,16 +14,18 @@ from kmjax._runtime.limits import require_memory
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.precision import Keeps16Bits, Wide, in_working_precision, with_all_digits
 from kmjax.density.composite import as_support
-from kmjax.density.model import LogDensity, build_model, hold_theta, pin_log_density
+from kmjax.density.model import LogDensity, Model, build_model, hold_theta, pin_log_density
 from kmjax.density.source import Source
 from kmjax.fisher.distributions import from_numpyro
 from kmjax.fisher.pipeline import work_out
-from kmjax.fisher.problem import Problem, Relative
-from kmjax.fisher.routes.choice import fisher_plan
+from kmjax.fisher.problem import Problem, Relative, theta_alone
+from kmjax.fisher.routes.base import Metric
+from kmjax.fisher.routes.whitened import Whitened
 from kmjax.fisher.sources.given import Given
 from kmjax.fisher.summing import Information
 from kmjax.kernel import Kernel, WithSetUp, as_kernel
 from kmjax.kernels.freezing import Frozen
+from kmjax.kernels.hosting import HostPlan, WithHostPlan
 from kmjax.kernels.tying import untied
 from kmjax.params.domains import (
     Domain,
@@ -110,9 +112,7 @@ class Fisher(WithSetUp, Keeps16Bits):
                 f"{type(information).__name__} cannot give. Use a support or a sampler."
             )
         response = information.support
-        draws = (
-            response.num_points() if response.is_random and response is not information else None
-        )
+        draws = response.num_points() if response.is_random and information.is_conditional else None
         if not normalized and draws is not None and draws < _LEAST_CENTRING_DRAWS:
             raise ValueError(
                 "normalized=False takes the mean score at each covariate from its own draws, "
@@ -169,7 +169,7 @@ class Fisher(WithSetUp, Keeps16Bits):
         return ReadyFisher.of(self._problem())
 
 
-class ReadyFisher(Kernel):
+class ReadyFisher(WithHostPlan):
     """A Fisher kernel whose information has been worked out and has passed its checks."""
 
     problem: Wide[Problem] = reference()
@@ -196,7 +196,15 @@ class ReadyFisher(Kernel):
         return call("Fisher", model.log_density, model.theta, ...)
 
     def _plan(self) -> Plan:
-        return fisher_plan(self.problem, self.information)
+        if self.problem.value.is_large:
+            problem, found = in_working_precision((self.problem.value, self.information.value))
+            if (plan := found.metric.large_plan(problem, found.centre)) is not None:
+                return plan
+        return Whitened(self.problem, self.information)
+
+    def _host_plan(self) -> HostPlan:
+        own = self.information.value.metric.host_plan(self, self.problem.value)
+        return own or HostPlan(features=Whitened(self.problem, self.information).embed_on_host)
 
 
 def fisher_in(k: Kernel, who: str) -> "Fisher | ReadyFisher":
@@ -224,12 +232,13 @@ def information(k: Kernel) -> Array:
     The kernel's `structure` and `damping` are applied.
     """
     fisher = fisher_in(k, "information")
-    size = problem_of(fisher).model.size
+    problem = problem_of(fisher)
+    size, model = problem.model.size, problem.model
     require_memory((size, size), "The information", "Score fewer parameters.", copies=3)
-    return _matrix(ready(fisher))
+    metric = Wide(ready(fisher).information.value.metric)
+    return _matrix(metric, model if problem.is_large else theta_alone(model))
 
 
 @float64_operation
-def _matrix(k: ReadyFisher) -> Array:
-    model, metric = in_working_precision((k.problem.value.model, k.information.value.metric))
-    return metric.matrix(model)
+def _matrix(metric: Wide[Metric], model: Model) -> Array:
+    return in_working_precision(metric.value).matrix(model)

@@ -1,8 +1,8 @@
 """The refusal of derivatives that would leave out the motion of a kink.
 
 Where theta moves a kink of the log-density, the score jumps along a moving surface, and mass flows
-across it. `_integrate.kinks` adds that flow to the first derivative of an integral over one real
-coordinate. Every other derivative is refused.
+across it. `_integrate.kink_flow` adds that flow to the first derivative of an integral over one
+real coordinate. Every other derivative is refused.
 """
 
 import functools
@@ -70,9 +70,7 @@ def _orders_allowed(problem: Problem, rows: Rows) -> int | None:
     if measure.kind == "exact":
         return {0: None, 1: 1}.get(measure.support.dimension, 0)
     points = jax.eval_shape(lambda: measure.tile(jnp.arange(1))[0])
-    outcomes = jax.tree.leaves(
-        points[1] if problem.source.support is not problem.source else points
-    )
+    outcomes = jax.tree.leaves(points[1] if problem.source.is_conditional else points)
     is_real = any(jnp.issubdtype(x.dtype, jnp.floating) for x in outcomes)
     return 0 if measure.kind == "sampled" and is_real else None
 
@@ -95,7 +93,7 @@ def _has_moving_kink(problem: Problem, rows: Rows) -> Array:
             return weights.sum(), jnp.tensordot(weights, jnp.nan_to_num(jax.vmap(fn)(X)), 1)
 
         like = jnp.zeros(()), jnp.zeros((number, model.size))
-        total, sums = sum_tiles(term, like, length, rows._replace(factored=False).tile_rows)
+        total, sums = sum_tiles(term, like, length, rows.plain.tile_rows)
         return detached(sums / total)
 
     score = lambda x, theta: jax.grad(lambda t: model.log_prob(x, unravel(t)))(theta)

@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import cast
 
 import equinox as eqx
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kmjax.density.model import SMALL, Model
@@ -42,7 +43,7 @@ class Problem(eqx.Module):
     def damping(self) -> Array:
         """The multiple of the identity. A relative one must have been `resolved`."""
         assert not isinstance(self.given_damping, Relative)
-        return jnp.zeros(()) if self.given_damping is None else self.given_damping
+        return cast(Array, np.zeros(())) if self.given_damping is None else self.given_damping
 
     def resolved(self, trace: Callable[[], Array]) -> "Problem":
         """The problem with its damping as a number, for an information that has this trace."""
@@ -64,9 +65,14 @@ class Problem(eqx.Module):
     @property
     def centres_each_point(self) -> bool:
         """Whether each point has its own mean score, which is that at its covariate."""
-        return not self.normalized and self.source.support is not self.source
+        return not self.normalized and self.source.is_conditional
 
     @property
     def is_large(self) -> bool:
         """Whether the scores stay factored and in the caller's precision, if the metric allows."""
         return self.model.size > SMALL and not self.centres_each_point
+
+
+def theta_alone(model: Model) -> Model:
+    """The model without its log-density, for a program that then serves other models too."""
+    return dataclasses.replace(model, log_density=None)

@@ -4,15 +4,16 @@ They expose faults that are symmetric, and so leave the mean score at zero. They
 equality of the information and the mean Hessian says, but hold at a kink too.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from kmjax._linalg.whitening import reciprocal
 from kmjax._runtime.checks import Check
-from kmjax._runtime.tiling import sum_tiles
-from kmjax._runtime.transforms import safe_rsqrt
+from kmjax._runtime.host import namespace
 from kmjax.density.continuous import Continuous
 from kmjax.density.source import Measure
 from kmjax.fisher.problem import Problem
@@ -22,6 +23,7 @@ from kmjax.fisher.rows import Rows, hashed_noise
 _STEP = 0.15
 # A nudge is this share of the step, which leaves only the linear part of the change.
 _NUDGE = 1 / 64
+_SHARES = 1, -1, _NUDGE, -_NUDGE
 # A point is wild if the steps to both sides together change its log-density by more than this.
 _WILD = 6
 # The mass may change by this share of the squared change, for the third-order terms and the rule.
@@ -69,73 +71,85 @@ def shift_checks(problem: Problem, measure: Measure, variances: Array) -> list[C
         )
         checks.append(Check(edge_is_empty & variances.any(), message))
     if problem.normalized:
-        exempt = ~_is_cut_off(problem, measure) if is_interval else jnp.array(False)
+        exempt = ~_is_cut_off(problem, measure) if is_interval else np.False_
         checks.append(_constant_mass(shift, length, measure, exempt))
     return checks
 
 
 def _shift(problem: Problem, measure: Measure, variances: Array, length: int) -> _Shift:
-    model = problem.model
+    model, rows, xp = problem.model, Rows(problem.model, measure), namespace(variances)
     theta, unravel = model.flat()
     # The damping keeps the step short in a parameter whose score is slight.
-    sizes = jnp.where(variances > 0, variances + jnp.minimum(problem.damping, variances.mean()), 0)
-    direction = hashed_noise(jnp.arange(model.size)) * safe_rsqrt(sizes * model.size)
+    sizes = xp.where(variances > 0, variances + xp.minimum(problem.damping, variances.mean()), 0)
+    direction = hashed_noise(xp.arange(model.size)) * reciprocal(xp.sqrt(sizes * model.size))
+
+    def fitted(reach: Array, slope_square: Array) -> Array:
+        growth = xp.where(slope_square > 0, _STEP * reciprocal(xp.sqrt(slope_square)), 1)
+        return reach * xp.minimum(growth, 1 / _NUDGE)
 
     def attempt(reach: Array, _: None) -> tuple[Array, _Shift]:
-        def term(indices: Array, real: Array) -> Array:
+        def add(sums: Array, indices: Array, real: Array) -> Array:
             X, weights = measure.tile(indices)
             at = lambda share: model.log_probs(X, unravel(theta + share * reach * direction))
-            values = jax.lax.map(at, jnp.array([0, 1, -1, _NUDGE, -_NUDGE]))
+            if measure.scored is None:
+                values = jax.lax.map(at, jnp.array([0, *_SHARES]))
+            else:
+                values = xp.stack([measure.scored[0][indices], *map(at, _SHARES)])
             up, down, nudged_up, nudged_down = values[1:] - values[:1]
-            square, excess = (up**2 + down**2) / 2, (jnp.expm1(up) + jnp.expm1(down)) / 2
+            square, excess = (up**2 + down**2) / 2, (xp.expm1(up) + xp.expm1(down)) / 2
             slope = (nudged_up - nudged_down) / (2 * _NUDGE)
             columns = _Shift(
-                slope_square=jnp.where(jnp.isfinite(slope), slope**2, 0),
+                slope_square=xp.where(xp.isfinite(slope), slope**2, 0),
                 square=square,
                 fourth=square**2,
                 excess=excess,
                 excess_square=excess**2,
                 noise_square=(nudged_up + nudged_down - _NUDGE**2 * (up + down)) ** 2,
-                wild=~(jnp.abs(up) + jnp.abs(down) < _WILD),
-                lost=~jnp.isfinite(nudged_up + nudged_down),
+                wild=~(xp.abs(up) + xp.abs(down) < _WILD),
+                lost=~xp.isfinite(nudged_up + nudged_down),
             )
-            terms = jnp.array([jnp.ones_like(up), *columns], float) * weights
-            return jnp.where(real & (weights > 0), terms, 0).sum(axis=1)
+            terms = xp.array([xp.ones_like(up), *columns], float) * weights
+            return sums + xp.where(real & (weights > 0), terms, 0).sum(axis=1)
 
-        like = jnp.zeros(1 + len(_Shift._fields))
-        sums = sum_tiles(term, like, length, Rows(model, measure).tile_rows)
+        sums = rows.fold(add, xp.zeros(1 + len(_Shift._fields)), length, rows.tile_rows)
         shift = _Shift(*(sums[1:] / sums[0]))
-        growth = jnp.where(shift.slope_square > 0, _STEP * safe_rsqrt(shift.slope_square), 1)
-        return reach * jnp.minimum(growth, 1 / _NUDGE), shift
+        return fitted(reach, shift.slope_square), shift
 
-    # Correlated scores may add up or cancel, so a first attempt only finds the length of the step.
-    shifts = jax.lax.scan(attempt, jnp.asarray(_STEP, float), length=2)[1]
+    # Correlated scores may add up or cancel, so the length of the step is fitted first: from the
+    # scores if they are at hand, and otherwise by an attempt.
+    reach = xp.asarray(_STEP, float)
+    if measure.scored is not None:
+        weights, slopes = measure.tile(xp.arange(length))[1], measure.scored[1][:length] @ direction
+        return attempt(fitted(reach, weights @ (reach * slopes) ** 2 / weights.sum()), None)[1]
+    shifts = jax.lax.scan(attempt, reach, length=2)[1]
     return jax.tree.map(lambda x: x[-1], shifts)
 
 
-def _constant_mass(shift: _Shift, length: int, measure: Measure, exempt: Array) -> Check:
+def _constant_mass(shift: _Shift, length: int, measure: Measure, exempt: Any) -> Check:
     """The likelihood ratio has mean 1."""
-    slack = _MASS_SLACK * shift.square + 4 * jnp.sqrt(shift.noise_square)
+    xp = namespace(shift.square)
+    slack = _MASS_SLACK * shift.square + 4 * xp.sqrt(shift.noise_square)
     cause = "The declared support may be narrower than the model's"
     if measure.kind == "sampled":
-        slack += _STANDARD_ERRORS * jnp.sqrt(shift.excess_square / length)
+        slack += _STANDARD_ERRORS * xp.sqrt(shift.excess_square / length)
         exempt |= (shift.wild > 0) | (length * shift.square**2 < _LEAST_DRAWS * shift.fourth)
         cause = "The sampler may not be the model's"
     has_moved = shift.square > (_STEP / 10) ** 2
     return Check(
-        exempt | ~((jnp.abs(shift.excess) > slack) & has_moved),
+        exempt | ~((xp.abs(shift.excess) > slack) & has_moved),
         "The mean score is 0 at this theta but not next to it: the model's mass changes with "
         f"theta, by {{:.2g}} of the information. {cause}. {NOT_A_DENSITY}",
         (2 * shift.excess / shift.square,),
     )
 
 
-def _is_cut_off(problem: Problem, measure: Measure) -> Array:
+def _is_cut_off(problem: Problem, measure: Measure) -> Any:
     """Whether the mass is not 1 and the density is far from 0 at both ends of an interval."""
     source = problem.source
     if not (isinstance(source, Continuous) and source.scalar) or measure.log_mass is None:
-        return jnp.array(False)
-    lower, upper = source.bounds
-    ends = problem.model.log_probs(jnp.stack([lower, upper])).min() + jnp.log(upper - lower).sum()
-    has_unit_mass = jnp.abs(measure.log_mass) < source.tolerance
-    return jnp.isfinite(ends) & (ends - measure.log_mass > _FAR_FROM_ZERO) & ~has_unit_mass
+        return np.False_
+    xp = namespace(measure.log_mass)
+    bounds = xp.asarray(source.coordinate_bounds(), float).reshape(2, *source.shape)
+    ends = problem.model.log_probs(bounds).min() + xp.log(bounds[1] - bounds[0]).sum()
+    has_unit_mass = xp.abs(measure.log_mass) < source.tolerance
+    return xp.isfinite(ends) & (ends - measure.log_mass > _FAR_FROM_ZERO) & ~has_unit_mass

@@ -2,19 +2,24 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from kmjax._linalg.products import row_products
 from kmjax._runtime.checks import checked
 from kmjax._runtime.devices import gathered, spread_over
 from kmjax._runtime.limits import require_memory
+from kmjax._runtime.operations import operation
+from kmjax._runtime.precision import float_type
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import safe_sqrt
 from kmjax.data.batches import Batch, as_batch, as_batches
 from kmjax.data.streams import Stream, gather
-from kmjax.fisher.streamed_kernel import diagonal_on_host, solves_on_host
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans, on_plans, set_up
+from kmjax.kernels.hosting import host_plan
 from kmjax.ops.passes import gram_by_parts, parts_of
 from kmjax.plans.base import Plan, embed_pair, require_features
 
@@ -35,8 +40,12 @@ def gram(k: Kernel, X: Any, Y: Any = None, *, mesh: Mesh | None = None) -> Array
             Y = as_batch(Y)
             return gram_by_parts(set_up(k), X, Y, mesh)
         X, Y = dense_batches(*((gather(X), None) if isinstance(X, Stream) else (X, Y)))
-        if solves_on_host(k := set_up(k)):
+        if (host := host_plan(k := set_up(k))).queries:
             return gram_by_parts(k, X, X if Y is None else Y, mesh)
+        if (F := host.features(X)) is not None:
+            G = F if Y is None else host.features(Y)
+            if G is not None:
+                return _row_products(F.astype(float_type()), G.astype(float_type()))
         return _gram(k, X, Y, mesh=mesh)
 
 
@@ -48,20 +57,25 @@ def diag(k: Kernel, X: Any, *, mesh: Mesh | None = None) -> Array:
     """
     k, X, pieces = as_kernel(k), X if isinstance(X, Stream) else as_batch(X), []
     with spread_over(mesh):
-        k = set_up(k)
+        host = host_plan(k := set_up(k))
         for part in parts_of(X, "points"):
             with part.named_in_errors():
-                if solves_on_host(k):
-                    piece = diagonal_on_host(k, take(part.batch, slice(part.length)))
+                if host.diagonal:
+                    piece = host.diagonal(take(part.batch, slice(part.length)))
+                elif (F := host.features(part.batch)) is not None:
+                    piece = _as_result(np.sum(F * F, axis=1))
                 else:
                     piece = gathered(_diag(k, part.batch, mesh=mesh), mesh)
-            pieces.append(piece[: part.length])
-    return jnp.concatenate(pieces)
+            pieces.append(piece if len(piece) == part.length else piece[: part.length])
+    return pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces)
 
 
+@checked
 def features(k: Kernel, X: Any) -> Array:
     """The (n, m) matrix `F` with `F @ F.T == gram(k, X)`, for a kernel with m features."""
-    return _features(as_kernel(k), as_batch(X))
+    X = as_batch(X)
+    F = host_plan(k := set_up(as_kernel(k))).features(X)
+    return _features(k, X) if F is None else _as_result(F)
 
 
 def distance(k: Kernel, X: Any, Y: Any = None) -> Array:
@@ -78,6 +92,13 @@ def dense_batches(X: Any, Y: Any, copies: int = 1) -> tuple[Batch, Batch | None]
     remedy = "km.matvec and km.solve work with it without holding it."
     require_memory((count(X), count(X if Y is None else Y)), "The Gram matrix", remedy, copies)
     return X, Y
+
+
+def _as_result(x: np.ndarray) -> Array:
+    return jax.device_put(x.astype(float_type()))
+
+
+_row_products = operation(row_products)
 
 
 @on_plans

@@ -17,8 +17,8 @@ from kmjax._runtime.policy import policy
 from kmjax._runtime.tiling import count
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.streams import Stream
-from kmjax.fisher.streamed_kernel import solves_on_host
 from kmjax.kernel import Kernel, as_kernel, on_plans, set_up
+from kmjax.kernels.hosting import host_plan
 from kmjax.ops.passes import blocks
 from kmjax.plans.base import Plan
 from kmjax.plans.ranking import ranking
@@ -70,7 +70,7 @@ def nearest(
     rows = max(policy().strip_entries // max(count(queries), 1), _LEAST_ROWS, top)
     with spread_over(mesh):
         k = set_up(k)
-        for part, keys in blocks(k if solves_on_host(k) else _Keys(k), X, queries, mesh, rows):
+        for part, keys in blocks(k if host_plan(k).queries else _Keys(k), X, queries, mesh, rows):
             best = _merged(best, keys, np.int32(part.start), np.int32(part.length), sign)
             total += part.length
         _require_enough(total, top)

@@ -14,9 +14,9 @@ from kmjax._runtime.devices import gathered
 from kmjax._runtime.tiling import count, take
 from kmjax.data.batches import Batch, match
 from kmjax.data.streams import Part, Stream
-from kmjax.fisher.streamed_kernel import solve_on_host, solves_on_host
 from kmjax.fisher.streaming import require_concrete
 from kmjax.kernel import Kernel, on_plans
+from kmjax.kernels.hosting import host_plan
 from kmjax.plans.base import Plan
 
 
@@ -42,9 +42,8 @@ def blocks(
     for part in parts_of(X, "points", rows):
         if queries is None:
             Y, points = match(Y, part.batch), None if is_stream else count(X)
-            queries = (
-                solve_on_host(k, Y) if solves_on_host(k) else _queries(k, Y, points, mesh=mesh)
-            )
+            prepare = host_plan(k).queries
+            queries = prepare(Y) if prepare else _queries(k, Y, points, mesh=mesh)
         with part.named_in_errors():
             block = gathered(_against(k, part.batch, queries, mesh=mesh), mesh)
         # Waiting keeps the host from reading batches faster than they are used.

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import kmjax as km
-from kmjax.fisher.routes import choice, iterative
+from kmjax.fisher import conjugate_gradients
+from kmjax.fisher.routes import choice
 from tests.fisher import sequence_model as model
 from tests.fisher.sequence_model import THETA, assert_close, log_density
 
@@ -65,7 +66,7 @@ def test_conjugate_gradients_in_every_operation(no_room):
 
 @pytest.mark.slow
 def test_a_solve_that_does_not_converge_is_an_error(no_room, monkeypatch):
-    monkeypatch.setattr(iterative, "MOST_STEPS", 2)
+    monkeypatch.setattr(conjugate_gradients, "MOST_STEPS", 2)
     one = jax.tree.map(lambda x: x[:1], Y)
     with pytest.raises(ValueError, match="Conjugate gradients left a relative error"):
         km.gram(build(km.Empirical(Z)), X, one)

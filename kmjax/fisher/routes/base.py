@@ -1,6 +1,6 @@
 """What every metric gives: an information in a form that can be inverted."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 from jax import Array
@@ -8,7 +8,11 @@ from jax import Array
 from kmjax._runtime.checks import Check
 from kmjax._runtime.precision import callers_type
 from kmjax.density.model import Model
-from kmjax.fisher.rows import Rows, Tile
+from kmjax.fisher.problem import Problem
+from kmjax.fisher.rows import Rows, ScoreForm, Tile
+from kmjax.kernel import Kernel
+from kmjax.kernels.hosting import HostPlan
+from kmjax.plans.base import Plan
 
 # A score with at least this share of round-off holds no information: it is redundant.
 REDUNDANT = 0.05
@@ -35,6 +39,21 @@ class Metric(eqx.Module):
     def settled(self) -> "Metric":
         """The metric to keep, once it is concrete and so needs no derivatives."""
         return self
+
+    def large_plan(self, problem: Problem, centre: Array | None) -> Plan | None:
+        """The plan of a large model, if this metric can work with the factors of its scores."""
+        return None
+
+    def host_plan(self, k: Kernel, problem: Problem) -> HostPlan | None:
+        """The steps of its kernel `k` that only the host can take, if there are any."""
+        return None
+
+    def squared_parts(self, S: Array) -> Array | None:
+        """What `require_visible` needs of each row of scores."""
+        return None
+
+    def require_visible(self, squared_parts: Any) -> None:
+        """Fail if the scores of a batch show a direction that the metric has lost."""
 
 
 class Summary(NamedTuple):
@@ -70,9 +89,16 @@ class Builder(eqx.Module):
     A builder has no arrays, so it is part of the structure of the compiled code.
     """
 
+    # Whether the metric keeps all the points, so that a stream may as well be read at once.
+    holds_points: ClassVar[bool] = False
+
+    @property
+    def form(self) -> ScoreForm:
+        """The form of the scores that `update` takes."""
+        return "plain"
+
     def rows(self, rows: Rows) -> Rows:
-        """`rows`, set to give the scores in the form that `update` takes."""
-        return rows
+        return rows._replace(form=self.form)
 
     def tile_rows(self, rows: Rows) -> int:
         return rows.tile_rows

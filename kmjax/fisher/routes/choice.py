@@ -1,4 +1,4 @@
-"""The one table that picks how an information is computed, and the plan that then uses it."""
+"""The one table that picks how an information is computed."""
 
 from typing import NamedTuple
 
@@ -8,25 +8,17 @@ import numpy as np
 
 from kmjax._runtime.limits import fits_in_memory, require_memory
 from kmjax._runtime.operations import operation_in
-from kmjax._runtime.precision import Wide, in_working_precision
+from kmjax.density.model import SMALL
 from kmjax.density.source import Located
 from kmjax.fisher.problem import Problem
 from kmjax.fisher.routes.base import Builder
 from kmjax.fisher.routes.dense import ByProducts, ByQR
-from kmjax.fisher.routes.diagonal import Diagonal, SumOfSquares
-from kmjax.fisher.routes.iterated_plan import IteratedPlan
-from kmjax.fisher.routes.iterative import ByIteration, Iterated
-from kmjax.fisher.routes.kronecker import ByKronecker, Kronecker
-from kmjax.fisher.routes.leafwise import Leafwise
-from kmjax.fisher.routes.whitened import Whitened
-from kmjax.fisher.routes.woodbury import ByReference, Woodbury
-from kmjax.fisher.routes.woodbury_plan import WoodburyPlan
+from kmjax.fisher.routes.diagonal import SumOfSquares
+from kmjax.fisher.routes.iterated import ByIteration
+from kmjax.fisher.routes.kronecker import ByKronecker
+from kmjax.fisher.routes.woodbury import ByReference
 from kmjax.fisher.rows import Rows
 from kmjax.fisher.scores.records import Scores
-from kmjax.fisher.scores.scorer import Scorer
-from kmjax.fisher.sources.given import Given
-from kmjax.fisher.summing import Information
-from kmjax.plans.base import Plan
 
 # Up to this many points times P squared, QR takes about as long as the rest of the work.
 _QR_WORK = 2**28
@@ -43,17 +35,24 @@ _TOO_LARGE = (
 
 
 class Route(NamedTuple):
-    """The builder of the metric, or None for a given one, and whether it works in float64."""
+    """The builder of the metric, and whether it works in float64."""
 
-    builder: Builder | None
+    builder: Builder
     float64: bool
+
+
+def host_route(problem: Problem) -> Route | None:
+    """The route of a concrete problem that the host takes with one compiled scorer, if any."""
+    size, rows = problem.model.size, problem.source.num_points() or 0
+    is_plain = problem.structure == "full" and problem.normalized and problem.streamed is None
+    if is_plain and size <= SMALL and not problem.model.is_16_bit and rows * size**2 <= _QR_WORK:
+        return Route(ByQR(problem.damped), True)
+    return None
 
 
 def choose_route(problem: Problem, located: Located) -> Route:
     """The route, which follows from the options and the sizes."""
     size, large, damped = problem.model.size, problem.is_large, problem.damped
-    if isinstance(problem.source, Given):
-        return Route(None, not large or problem.source.is_matrix(problem.model))
     # The nodes of an adaptive rule need float64, whatever the size of the model.
     float64, length = (
         not large or problem.source.num_points() is None,
@@ -93,19 +92,8 @@ def first_score(problem: Problem, located: Located, compact: bool = True) -> Sco
 
 def _first_score(problem: Problem, located: Located, compact: bool) -> Scores:
     measure = problem.source.measure(problem.model, located)
-    return Rows(problem.model, measure, factored=True, compact=compact).tile(jnp.arange(1)).scores
-
-
-def fisher_plan(problem: Wide[Problem], information: Wide[Information]) -> Plan:
-    """Plain scores in float64, unless the model is large and the metric can use their factors."""
-    uses_factors = isinstance(information.value.metric, Diagonal | Kronecker | Woodbury | Iterated)
-    if not (problem.value.is_large and uses_factors):
-        return Whitened(problem, information)
-    bulk, (metric, centre, _) = in_working_precision((problem.value, information.value))
-    if isinstance(metric, Woodbury):
-        return WoodburyPlan(bulk, metric.scorer(bulk.model), metric)
-    if isinstance(metric, Iterated):
-        return IteratedPlan(bulk, metric.scorer(bulk.model), metric)
-    assert isinstance(metric, Diagonal | Kronecker)
-    blocks = metric.by_leaf(bulk.model) if isinstance(metric, Diagonal) else metric.blocks
-    return Leafwise(bulk, Scorer(bulk.model, blocks, centre))
+    return (
+        Rows(problem.model, measure, form="short factors" if compact else "factors")
+        .tile(jnp.arange(1))
+        .scores
+    )

@@ -5,25 +5,25 @@ redundant, and is dropped. One that stands well clear of its round-off is kept. 
 resolved, which is an error.
 """
 
-import dataclasses
 import itertools
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from kmjax._linalg.whitening import Spectrum, column_norms, reciprocal, stacked_root
 from kmjax._runtime.checks import Check
+from kmjax._runtime.host import namespace
 from kmjax._runtime.island import on_island
 from kmjax._runtime.policy import policy
 from kmjax._runtime.precision import epsilon
 from kmjax._runtime.transforms import tangent_only
+from kmjax._storage.forms import Form
 from kmjax.density.model import Model
 from kmjax.fisher.routes.base import REDUNDANT, Builder, Metric, Summary
-from kmjax.fisher.rows import Probe, Rows, Tile
+from kmjax.fisher.rows import Probe, Rows, ScoreForm, Tile
 
 # A direction is resolved if round-off is at most this share of it.
 RESOLVED = 1e-3
@@ -57,7 +57,14 @@ class Full(Metric):
         return self.information
 
     def settled(self) -> Metric:
-        return dataclasses.replace(self, spectrum=None)
+        return Full(self.information, self.whitener)
+
+
+FULL = Form(
+    Full,
+    lambda metric: {"matrix": metric.information, "inverse_root": metric.whitener},
+    lambda stored, _: Full(stored["matrix"], stored["inverse_root"]),
+)
 
 
 def _is_resolved(spectrum: Spectrum, noise: Array, kept: Array, probe: Probe) -> Check:
@@ -67,36 +74,39 @@ def _is_resolved(spectrum: Spectrum, noise: Array, kept: Array, probe: Probe) ->
     where the rank falls, they shrink by its square too, and the weakest turn as theta moves. If
     the next of such a run would lie under the `noise`, a direction that was dropped may be real.
     """
-    values = jnp.concatenate([jnp.ones(2), jnp.sort(jnp.where(kept, spectrum.values, 0))[::-1]])
+    xp = namespace(kept)
+    values = xp.concatenate([xp.ones(2), xp.sort(xp.where(kept, spectrum.values, 0))[::-1]])
     last, before = values[kept.sum() + 1], values[kept.sum()]
-    factor, floor = last / before, jnp.max(noise * ~kept) / REDUNDANT
-    if probe.drift is not None:
-        turns = jnp.max(column_norms(probe.drift @ spectrum.directions) * ~kept) > floor
-        factor = jnp.where(turns, factor**2, factor)
-    fades = (kept.sum() < jnp.sum(spectrum.scales > 0)) & (last * factor < floor)
+    factor, floor = last / before, xp.max(noise * ~kept) / REDUNDANT
+    is_deficient = kept.sum() < xp.sum(spectrum.scales > 0)
+    if probe.drift is not None and (xp is jnp or is_deficient):
+        turns = xp.max(column_norms(probe.drift() @ spectrum.directions) * ~kept) > floor
+        factor = xp.where(turns, factor**2, factor)
+    fades = is_deficient & (last * factor < floor)
     is_clear = noise <= RESOLVED * spectrum.values
-    return Check(jnp.all(is_clear | ~kept) & ~fades, UNRESOLVED, (last,))
+    return Check(xp.all(is_clear | ~kept) & ~fades, UNRESOLVED, (last,))
 
 
 def _finish(
     sums: Array, spectrum: Spectrum, probe: Probe, damping: Array, means: Array, doubtful: Array
 ) -> tuple[Metric, Summary]:
     """The metric from the `spectrum` of these `sums`, which are the matrix or its root."""
-    is_factored = jnp.isfinite(sums).all() & jnp.isfinite(spectrum.values).all()
+    xp = namespace(sums)
+    is_factored = xp.isfinite(sums).all() & xp.isfinite(spectrum.values).all()
     floor = _FACTORING_ERROR * epsilon() * spectrum.values[0]
-    noise = jnp.maximum(column_norms(probe.noise @ spectrum.directions), floor)
+    noise = xp.maximum(column_norms(probe.noise @ spectrum.directions), floor)
     shares = noise * reciprocal(spectrum.values)
     kept = (spectrum.values > 0) & (shares < REDUNDANT)
     check = _is_resolved(spectrum, noise, kept, probe)
     root, spectrum = spectrum.root, spectrum.keeping(kept)
     metric = Full(root.T @ root, spectrum.whitener, spectrum)
     return metric, Summary(
-        variances=jnp.maximum(spectrum.scales**2 - damping, 0),
-        mean_squares=jnp.sum(metric.whiten(means) ** 2, axis=1),
+        variances=xp.maximum(spectrum.scales**2 - damping, 0),
+        mean_squares=xp.sum(metric.whiten(means) ** 2, axis=1),
         rank=kept.sum(),
-        degrees=jnp.maximum(kept.sum() - damping * jnp.sum(metric.whitener**2), 0),
-        roundoff=jnp.max(shares * kept),
-        is_white=jnp.array(True),
+        degrees=xp.maximum(kept.sum() - damping * xp.sum(metric.whitener**2), 0),
+        roundoff=xp.max(shares * kept),
+        is_white=xp.array(True),
         checks=(Check(is_factored, _FAILED), check),
         doubtful=doubtful,
     )
@@ -107,7 +117,7 @@ class _FullBuilder(Builder):
 
     def moving(self, metric: Full, rows: Rows, damping: Array) -> Metric:
         assert metric.spectrum is not None
-        rows, basis = rows._replace(single=False), metric.spectrum.basis
+        rows, basis = rows._replace(form="plain"), metric.spectrum.basis
 
         def in_basis(tile: Tile) -> tuple[Array, Array]:
             S = tile.scores.matrix()
@@ -131,7 +141,7 @@ class ByQR(_FullBuilder):
         return max(rows.tile_rows, rows.model.size)
 
     def init(self, rows: Rows, earlier: None) -> Array:
-        return jnp.zeros((rows.model.size,) * 2)
+        return rows.xp.zeros((rows.model.size,) * 2)
 
     def update(self, state: Array, tile: Tile, rows: Rows) -> Array:
         """The rows are reduced in short blocks first.
@@ -139,24 +149,25 @@ class ByQR(_FullBuilder):
         Over many equal rows, as categories give, the round-off of one long QR grows until it
         passes for a direction with information.
         """
-        S, size = tile.weighted, len(state)
+        S, size, xp = tile.weighted, len(state), rows.xp
         if len(S) > (block := max(policy().qr_rows, 8 * size)):
-            S = jnp.pad(S, [(0, -len(S) % block), (0, 0)]).reshape(-1, block, size)
-            S = jax.vmap(stacked_root, (None, 0))(jnp.zeros_like(state), S).reshape(-1, size)
+            S = xp.pad(S, [(0, -len(S) % block), (0, 0)]).reshape(-1, block, size)
+            S = stacked_root(xp.zeros_like(state), S).reshape(-1, size)
         return stacked_root(state, S)
 
     def trace(self, state: Array) -> Array:
-        return jnp.sum(state**2)
+        return (state**2).sum()
 
     def finish(
         self, state: Array, rows: Rows, damping: Array, means: Array
     ) -> tuple[Metric, Summary]:
+        xp = rows.xp
         if self.damped:
-            state = stacked_root(state, jnp.sqrt(damping) * jnp.eye(len(state)))
+            state = stacked_root(state, xp.sqrt(damping) * xp.eye(len(state)))
         probe, scales = rows.probe(drift=True), column_norms(state)
-        scales = jnp.where(column_norms(probe.noise) < REDUNDANT * scales, scales, 0)
+        scales = xp.where(column_norms(probe.noise) < REDUNDANT * scales, scales, 0)
         spectrum = Spectrum.of_root(state, scales)
-        return _finish(state, spectrum, probe, damping, means, jnp.array(False))
+        return _finish(state, spectrum, probe, damping, means, xp.array(False))
 
 
 class _Sums(NamedTuple):
@@ -180,8 +191,9 @@ class ByProducts(_FullBuilder):
     def fallback(self) -> Builder:
         return ByQR(self.damped)
 
-    def rows(self, rows: Rows) -> Rows:
-        return rows._replace(single=self.single and on_island.value)
+    @property
+    def form(self) -> ScoreForm:
+        return "float32" if self.single and on_island.value else "plain"
 
     def init(self, rows: Rows, earlier: None) -> _Sums:
         size = rows.model.size
@@ -208,7 +220,7 @@ class ByProducts(_FullBuilder):
     ) -> tuple[Metric, Summary]:
         ridge = damping * jnp.eye(rows.model.size)
         spectrum = Spectrum.of_matrix(jnp.triu(state.upper) + jnp.triu(state.upper, 1).T + ridge)
-        if rows.single:
+        if rows.form == "float32":
             least, rounding = _STRONG_IN_FLOAT32, float(np.finfo(np.float32).eps)
         else:
             least, rounding = (

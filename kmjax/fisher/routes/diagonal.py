@@ -9,11 +9,16 @@ import numpy as np
 from jax import Array
 
 from kmjax._runtime.transforms import safe_rsqrt, tangent_only
+from kmjax._storage.forms import Form
 from kmjax.density.model import Model
+from kmjax.fisher.problem import Problem
 from kmjax.fisher.routes.base import REDUNDANT, Builder, Metric, Summary
-from kmjax.fisher.rows import Rows, Tile
+from kmjax.fisher.routes.large import Leafwise
+from kmjax.fisher.rows import Rows, ScoreForm, Tile
 from kmjax.fisher.scores.blocks import Block
 from kmjax.fisher.scores.records import Dense, total
+from kmjax.fisher.scores.scorer import LargeScorer
+from kmjax.plans.base import Plan
 
 
 class Diagonal(Metric):
@@ -27,10 +32,18 @@ class Diagonal(Metric):
     def matrix(self, model: Model) -> Array:
         return self.values * jnp.eye(model.size)
 
-    def by_leaf(self, model: Model) -> tuple[Block, ...]:
+    def large_plan(self, problem: Problem, centre: Array | None) -> Plan:
+        model = problem.model
         ends = np.cumsum([leaf.size for leaf in jax.tree.leaves(model.parameters)])
         parts = jnp.split(self.values, ends[:-1]) if self.values.ndim else [self.values] * len(ends)
-        return tuple(map(Block, parts))
+        return Leafwise(problem, LargeScorer(model, tuple(map(Block, parts)), centre))
+
+
+DIAGONAL = Form(
+    Diagonal,
+    lambda metric: {"diagonal": metric.values},
+    lambda stored, _: Diagonal(stored["diagonal"]),
+)
 
 
 def has_signal(variances: Array, roundoff: Array) -> Array:
@@ -60,8 +73,9 @@ class SumOfSquares(Builder):
 
     factored: bool = eqx.field(static=True)
 
-    def rows(self, rows: Rows) -> Rows:
-        return rows._replace(factored=self.factored)
+    @property
+    def form(self) -> ScoreForm:
+        return "short factors" if self.factored else "plain"
 
     def init(self, rows: Rows, earlier: None) -> Array:
         return jnp.zeros(rows.model.size)

@@ -1,16 +1,26 @@
 """The metric of an information that the user gives."""
 
-import jax
+import dataclasses
+from typing import cast
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from kmjax._linalg.whitening import reciprocal, whiten_matrix
 from kmjax._runtime.checks import Check, require
-from kmjax._runtime.precision import epsilon, rounded_to
+from kmjax._runtime.host import namespace
+from kmjax._runtime.operations import operation_in
+from kmjax._runtime.precision import Wide, epsilon, rounded_to
+from kmjax._runtime.transforms import detached
+from kmjax._storage.forms import Form
+from kmjax.fisher.checks import Findings
+from kmjax.fisher.problem import Problem, theta_alone
 from kmjax.fisher.routes.base import Metric
-from kmjax.fisher.routes.dense import RESOLVED, UNRESOLVED, Full
+from kmjax.fisher.routes.dense import FULL, RESOLVED, UNRESOLVED, Full
 from kmjax.fisher.routes.diagonal import Diagonal
+from kmjax.fisher.sources.given import Given
+from kmjax.fisher.summing import Information
 from kmjax.params.domains import require_semidefinite
 
 # A score has a part in a direction if that is more than this share of it, and so no round-off.
@@ -31,8 +41,9 @@ class KnownFull(Full):
     def squared_parts(self, S: Array) -> Array:
         """For each row, its squared length at unit diagonal, and that in the dropped directions."""
         assert self.dropped is not None
-        unit = jax.lax.stop_gradient(S * reciprocal(jnp.sqrt(jnp.diag(self.information))))
-        return jnp.stack([jnp.sum(x**2, axis=1) for x in (unit, unit @ self.dropped)], axis=1)
+        xp = namespace(S)
+        unit = detached(S * reciprocal(xp.sqrt(xp.diag(self.information))))
+        return xp.stack([xp.sum(x**2, axis=1) for x in (unit, unit @ self.dropped)], axis=1)
 
     def require_visible(self, squared_parts: Array) -> None:
         """Fail if the scores have a small part in the dropped directions.
@@ -40,7 +51,8 @@ class KnownFull(Full):
         With none, those are redundant. With a large one, the matrix is singular on purpose.
         """
         assert self.hidden is not None
-        whole, part = jnp.sqrt(jnp.nansum(squared_parts, axis=0))
+        xp = namespace(squared_parts)
+        whole, part = xp.sqrt(xp.nansum(squared_parts, axis=0))
         require(
             (part <= _LEAST_PART * whole) | (part > 10 * self.hidden * whole),
             "A direction of the Known information cannot be resolved: the scores have a share of "
@@ -48,6 +60,32 @@ class KnownFull(Full):
             "centre and scale the covariates.",
             part / whole,
         )
+
+
+KNOWN = Form(
+    KnownFull,
+    lambda metric: (
+        FULL.quantities(metric) | {"null_space": metric.dropped, "resolution": metric.hidden}
+    ),
+    lambda q, _: KnownFull(q["matrix"], q["inverse_root"], None, q["null_space"], q["resolution"]),
+)
+
+
+def given_information(problem: Problem) -> Wide[Information]:
+    """The information of a problem whose source is `Given`."""
+    source, model = cast(Given, problem.source), theta_alone(problem.model)
+    float64 = not problem.is_large or source.is_matrix(model)
+    return operation_in(float64, _given)(dataclasses.replace(problem, model=model))
+
+
+def _given(problem: Problem) -> Wide[Information]:
+    source, size = cast(Given, problem.source), problem.model.size
+    value = source.resolve(problem.model)
+    trace = lambda: jnp.trace(value) if value.ndim == 2 else size * value.mean()
+    metric, rank, checks = known_metric(
+        value, size, problem.structure, problem.resolved(trace).damping, source.has_all_digits
+    )
+    return Wide(Information(metric, None, Findings(rank.astype(float), checks=checks)))
 
 
 def known_metric(

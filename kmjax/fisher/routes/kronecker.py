@@ -18,14 +18,17 @@ from jax import Array
 from kmjax._linalg.eigen import eigenvectors, moving_eigenvectors
 from kmjax._runtime.checks import Check
 from kmjax._runtime.transforms import tangent_only
+from kmjax._storage.forms import Form, Quantities
 from kmjax.data.batches import is_padded
 from kmjax.density.model import Model
+from kmjax.fisher.problem import Problem
 from kmjax.fisher.routes.base import Builder, Metric, Summary
 from kmjax.fisher.routes.dense import UNRESOLVED
 from kmjax.fisher.routes.diagonal import diagonal_summary, has_signal
-from kmjax.fisher.rows import Rows, Tile
+from kmjax.fisher.routes.large import Leafwise
+from kmjax.fisher.rows import Rows, ScoreForm, Tile
 from kmjax.fisher.scores.blocks import Block, Rotation
-from kmjax.fisher.scores.layouts import Layout
+from kmjax.fisher.scores.layouts import ROLES, Layout
 from kmjax.fisher.scores.records import (
     Dense,
     Factored,
@@ -37,6 +40,8 @@ from kmjax.fisher.scores.records import (
     width,
     written_out,
 )
+from kmjax.fisher.scores.scorer import LargeScorer
+from kmjax.plans.base import Plan
 
 # A wider side, such as a vocabulary, keeps its own basis: its factor would outweigh the model.
 MOST_ROTATED = 8192
@@ -63,6 +68,35 @@ class Kronecker(Metric):
     def matrix(self, model: Model) -> Array:
         parts = zip(self.blocks, self.split(jnp.eye(model.size)), strict=True)
         return jnp.hstack([block.times(x, block.values) for block, x in parts])
+
+    def large_plan(self, problem: Problem, centre: Array | None) -> Plan:
+        return Leafwise(problem, LargeScorer(problem.model, self.blocks, centre))
+
+
+def _quantities(metric: Kronecker) -> Quantities:
+    quantities: Quantities = {}
+    for i, block in enumerate(metric.blocks):
+        quantities[f"{i}_eigenvalues"] = block.values
+        if (rotation := block.rotation) is not None:
+            axes = [(ROLES.index(role), length) for role, length in rotation.layout.axes]
+            quantities |= {f"{i}_left": rotation.left, f"{i}_right": rotation.right}
+            quantities[f"{i}_axes"] = np.array(axes, int).reshape(-1, 2)
+    return quantities
+
+
+def _restore(q: Quantities, model: Model) -> Kronecker:
+    def block(i: int) -> Block:
+        if f"{i}_axes" not in q:
+            return Block(q[f"{i}_eigenvalues"])
+        layout = Layout(tuple((ROLES[role], n) for role, n in np.asarray(q[f"{i}_axes"]).tolist()))
+        return Block(
+            q[f"{i}_eigenvalues"], Rotation(q.get(f"{i}_left"), q.get(f"{i}_right"), layout)
+        )
+
+    return Kronecker(tuple(map(block, range(len(jax.tree.leaves(model.parameters))))))
+
+
+KRONECKER = Form(Kronecker, _quantities, _restore)
 
 
 class _Factors(eqx.Module):
@@ -118,8 +152,9 @@ def _zeros(shapes: list[_Factors | None]) -> list[_Factors | None]:
 
 
 class _KeepsAllFactors(Builder):
-    def rows(self, rows: Rows) -> Rows:
-        return rows._replace(factored=True, compact=False)
+    @property
+    def form(self) -> ScoreForm:
+        return "factors"
 
 
 class _SumOfFactors(_KeepsAllFactors):

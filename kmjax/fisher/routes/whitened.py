@@ -1,24 +1,32 @@
 """The plan of a Fisher kernel whose features are short enough to hold."""
 
+import dataclasses
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from kmjax._runtime.holding import decode
+from kmjax._runtime.host import float64_on_host, is_local, is_untransformed, namespace, to_host
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Wide, in_float64, in_working_precision
 from kmjax._runtime.tiling import count, map_tiles
 from kmjax._runtime.transforms import detached
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
+from kmjax.density.scorer import Scorer
 from kmjax.fisher.checks import require_convergence
 from kmjax.fisher.problem import Problem
-from kmjax.fisher.routes.admission import admit, points_of
-from kmjax.fisher.routes.known import KnownFull
+from kmjax.fisher.routes.admission import admit, lies_outside, points_of
+from kmjax.fisher.routes.base import Metric
 from kmjax.fisher.rows import Rows
 from kmjax.fisher.sources.conditional import Conditional
 from kmjax.fisher.summing import Information
 from kmjax.plans.features import Features
+
+_Rows = tuple[Array, Array, Array, Array | None]
 
 
 class Whitened(Features):
@@ -44,19 +52,11 @@ class Whitened(Features):
         problem, (metric, centre, _) = in_working_precision(
             (self.problem.value, self.information.value)
         )
-        model, known = problem.model, metric if isinstance(metric, KnownFull) else None
+        model = problem.model
 
-        def tile(batch: tuple[Points, Array | None]) -> tuple[Array, Array, Array, Array | None]:
-            log_probs, S = model.scores(batch[0])
-            finite = jnp.isfinite(S).all(axis=1)
-            if (mean := centre if batch[1] is None else batch[1]) is not None:
-                S -= mean
-            return (
-                metric.whiten(S),
-                log_probs,
-                finite,
-                known.squared_parts(S) if known else None,
-            )
+        def tile(batch: tuple[Points, Array | None]) -> _Rows:
+            mean = centre if batch[1] is None else batch[1]
+            return _whitened(metric, mean, *model.scores(batch[0]))
 
         X = points_of(problem, X)
         centres = (
@@ -64,9 +64,40 @@ class Whitened(Features):
         )
         F, log_probs, finite, parts = map_tiles(tile, (X, centres), rows_per_tile(model.size))
         factor = admit(problem, X, log_probs, finite)
-        if known and parts is not None:
-            known.require_visible(parts)
+        metric.require_visible(parts)
         return F * factor[:, None]
+
+    def embed_on_host(self, X: Batch) -> np.ndarray | None:
+        """`embed` in NumPy float64, from the one compiled scorer, so a new batch compiles nothing.
+
+        It is None under a transformation, and if a point is bad, which `embed` then deals with.
+        """
+        problem = decode(self.problem.value)
+        is_plain = not (problem.is_large or problem.centres_each_point or problem.model.is_16_bit)
+        if not (is_plain and count(X) and is_untransformed() and is_local((self, X))):
+            return None
+        scorer = Scorer(problem.model, count(X))
+        problem = dataclasses.replace(problem, source=problem.source.stand_in())
+        X, outside = scorer.by_tiles(_admitted, problem, X)
+        metric, centre, _ = to_host(decode(self.information.value))
+        with float64_on_host():
+            F, log_probs, finite, parts = _whitened(metric, centre, *scorer.scores(X))
+            if outside.any() or not (finite.all() and np.isfinite(log_probs).all()):
+                return None
+            metric.require_visible(parts)
+        return np.asarray(F)
+
+
+def _whitened(metric: Metric, centre: Array | None, log_probs: Array, S: Array) -> _Rows:
+    """The features of scores, and what their checks need."""
+    finite = namespace(S).isfinite(S).all(axis=1)
+    S = S if centre is None else S - centre
+    return metric.whiten(S), log_probs, finite, metric.squared_parts(S)
+
+
+def _admitted(problem: Problem, X: Batch) -> tuple[Points, Array]:
+    X = points_of(problem, X)
+    return X, lies_outside(problem, X)
 
 
 def _own_centres(problem: Problem, covariates: Points, same_draws: bool) -> Array:

@@ -26,6 +26,10 @@ def total(terms: Iterable[Array]) -> Array:
     return functools.reduce(jnp.add, terms)
 
 
+def _side_by_side(parts: list[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=-1)
+
+
 class Dense(eqx.Module):
     """The scores themselves, as an (n, size) matrix."""
 
@@ -263,20 +267,20 @@ class Scores(eqx.Module):
         return jnp.split(vector, np.cumsum([record.size for record in self.records])[:-1], axis=-1)
 
     def matrix(self) -> Array:
-        return jnp.concatenate([record.matrix() for record in self.records], axis=1)
+        return _side_by_side([record.matrix() for record in self.records])
 
     def are_finite(self) -> Array:
         arrays = filter(eqx.is_inexact_array, jax.tree.leaves(self))
-        return jnp.isfinite(total(x.sum(axis=range(1, x.ndim)) for x in arrays))
+        return abs(total(x.sum(axis=tuple(range(1, x.ndim))) for x in arrays)) < math.inf
 
     def squares(self) -> Array:
         return total(record.squares(jnp.ones(())) for record in self.records)
 
     def sums(self, weights: Array) -> Array:
-        return jnp.concatenate([record.sums(weights) for record in self.records], axis=1)
+        return _side_by_side([record.sums(weights) for record in self.records])
 
     def second_moment(self, weights: Array) -> Array:
-        return jnp.concatenate([record.second_moment(weights) for record in self.records])
+        return _side_by_side([record.second_moment(weights) for record in self.records])
 
     def less(self, centre: Array) -> "Scores":
         """The scores less one vector, or less one for each point. That leaves no factors."""

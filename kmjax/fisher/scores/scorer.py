@@ -44,7 +44,7 @@ def room(model: Model) -> int:
     return max(2 * policy().held_entries, model.size)
 
 
-class Scorer(eqx.Module):
+class LargeScorer(eqx.Module):
     """The scores less a `centre`, under a metric that has one of these `blocks` for each leaf.
 
     With `single`, the scores themselves are computed in float32 inside float64 work.

@@ -5,9 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from kmjax._integrate.cheap import Doubt
+from kmjax._integrate.refinement import Rule
 from kmjax._runtime.holding import Held, pin, release
+from kmjax._runtime.host import to_host
 from kmjax._runtime.limits import require_size
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.policy import policy, rows_per_tile
@@ -20,14 +24,36 @@ from kmjax.data.points import Points, as_points
 from kmjax.density.composite import alone, as_support
 from kmjax.density.discrete import Counts, Finite, summed
 from kmjax.density.model import Model
-from kmjax.density.source import FromData, Located, Measure, Source, read_data
-from kmjax.density.support import Integrand, Placement, Support, Weighed, pooled
+from kmjax.density.scorer import Scorer
+from kmjax.density.source import (
+    FromData,
+    Located,
+    Measure,
+    Portions,
+    Source,
+    read_data,
+    rows_per_portion,
+)
+from kmjax.density.support import (
+    HostIntegrand,
+    Integrand,
+    Placement,
+    Support,
+    Weighed,
+    listing,
+    placed,
+    pooled,
+)
 from kmjax.fisher.sources.sampled import MOST_DRAWS, Sampled, sampled_measure
 from kmjax.params.domains import reference
 from kmjax.params.printing import show
 
 # The most panels of the rule for one covariate.
 _PANELS = 80
+# A cheap rule has about this many nodes for each covariate.
+_CHEAP_NODES = 64
+# The host gives the adaptive rule this many covariates at a time, for each that runs side by side.
+_ADAPTIVE_COVARIATES = 16
 # With this many covariates, it pays to look for a short list of counts that serves them all.
 _MANY = 1024
 # The lengths of list to try, and the most mass that one may leave out at any covariate.
@@ -104,6 +130,10 @@ class Conditional(FromData):
     def support(self) -> Source:
         return self.response
 
+    @property
+    def is_conditional(self) -> bool:
+        return True
+
     def accept_covariates(self, X: Batch) -> Batch:
         """The covariates of a batch of pairs, checked to have the layout of the source's own."""
         if not (isinstance(X, tuple) and len(X) == 2):
@@ -135,14 +165,7 @@ class Conditional(FromData):
         return self._response_at(point[0])
 
     def _points(self, model: Model) -> Points:
-        """The covariates as the log-density will see them, checked beside one response."""
-        X = as_points(self.batch)
-        if isinstance(self.response, Sampled):
-            y = self.response.draw(model, jnp.zeros((), int), take(X, 0))
-        else:
-            y = take(as_points(self.response.at(take(X, 0)).example()), 0)
-        repeated = jax.tree.map(lambda a: jnp.broadcast_to(a, (count(X), *jnp.shape(a))), y)
-        return model.points((self.batch, repeated))[0]
+        return _covariates((self.response, model), self.batch)
 
     def locate(self, model: Model) -> Located:
         if isinstance(self.response, Finite | Sampled):
@@ -158,12 +181,51 @@ class Conditional(FromData):
         if isinstance(response := self.response, Finite | Sampled):
             return None
         place = lambda x: response.at(x).place(Integrand(model, (x,)), _PANELS, None)
-        placed = map_each(place, X, _together(response, X))
-        figures = placed.figures
+        nodes = map_each(place, X, _together(response, X))
+        figures = nodes.figures
         # Every covariate counts the same, and must have some mass.
         total = pooled(figures, jnp.zeros(count(X)))
         farthest = figures.log_mass[jnp.argmax(jnp.abs(figures.log_mass))]
-        return Wide(Placement(placed.layout, total._replace(log_mass=farthest), placed.length))
+        return Wide(Placement(nodes.layout, total._replace(log_mass=farthest), nodes.length))
+
+    def portions(self, model: Model, cheaply: bool) -> tuple[Scorer, Portions] | None:
+        if isinstance(response := self.response, Sampled):
+            return None
+        if not cheaply:
+            return self._adaptive_portions(model, response)
+        if isinstance(response, ByRow):
+            raise Doubt
+        nodes, sheets = response.num_points() or _CHEAP_NODES, []
+        scorer = Scorer(model, self.total * nodes)
+        X = scorer.by_tiles(_covariates, (response, model), self.batch)
+        first = response.sheet(HostIntegrand(scorer, take(X, slice(1))), None)
+
+        def measure_of(rows: np.ndarray) -> Measure:
+            f = HostIntegrand(scorer, take(X, rows))
+            sheets[:] = [response.sheet(f, first)]
+            return f.measure_of_sheet(response, sheets[0])
+
+        each = max(rows_per_portion(model) // nodes, 1)
+        located = lambda: (
+            placed(response, sheets[0], slice(None)) if self.total <= each else self.locate(model)
+        )
+        return scorer, Portions(*self.in_portions(measure_of, each), located)
+
+    def _adaptive_portions(
+        self, model: Model, response: Support | ByRow
+    ) -> tuple[Scorer, Portions]:
+        """A few covariates at a time, and always as many, so that one compiled rule serves."""
+        batch, scorer = to_host(self.batch), Scorer(model, self.total * _PANELS)
+        X = scorer.by_tiles(_covariates, (response, model), batch)
+        support = response.at(take(X, 0))
+        each = _ADAPTIVE_COVARIATES * policy().side_by_side if support.dimension <= 1 else 1
+
+        def measure_of(rows: np.ndarray) -> Measure:
+            found, rule = to_host(_listed(self.on(take(batch, np.resize(rows, each))), model))
+            f, found = HostIntegrand(scorer, take(X, rows)), take(found, slice(len(rows)))
+            return f.measure(support, found, rule, f(found.nodes))
+
+        return scorer, Portions(*self.in_portions(measure_of, each), lambda: self.locate(model))
 
     def length(self, located: Located) -> int:
         if located is None:
@@ -180,7 +242,7 @@ class Conditional(FromData):
         draws = measure.group_size * weights.sum() ** 2 / jnp.sum(weights**2)
         return measure._replace(frequencies=weights / weights.mean(), draws=draws)
 
-    def measure_after(self, model: Model, located: Located, before: Array) -> Measure:
+    def measure_after(self, model: Model, located: Located, before: Array | int) -> Measure:
         return self.measure_at(model, self._points(model), located, before=before)
 
     def measure_at(
@@ -200,14 +262,14 @@ class Conditional(FromData):
             draws = response.num_samples * max(groups, self.total)
             require_size(draws, MOST_DRAWS, "The number of draws", "Lower num_samples.")
             return _drawn(response, model, X, same_keys, before)
-        placed: Any = response if located is None else located.value
-        if isinstance(placed, Finite):
+        nodes: Any = response if located is None else located.value
+        if isinstance(nodes, Finite):
 
             def summed_at(x: Points) -> Weighed:
                 f = Integrand(model, (x,))
-                return summed(f, placed.for_integrand(f).points())
+                return summed(f, nodes.for_integrand(f).points())
 
-            limit, figures = rows_per_tile(model.size * placed.num_points()), None
+            limit, figures = rows_per_tile(model.size * nodes.num_points()), None
             found = map_tiles(jax.vmap(summed_at), X, limit)
             log_mass = detached(found.log_mass[jnp.argmax(jnp.abs(found.log_mass))])
         else:
@@ -215,8 +277,8 @@ class Conditional(FromData):
             def weigh(row: tuple[Points, Any]) -> Weighed:
                 return response.at(row[0]).weigh(Integrand(model, (row[0],)), row[1])
 
-            found = map_each(weigh, (X, placed.layout), _together(response, X))
-            figures, log_mass = placed.figures, placed.figures.log_mass
+            found = map_each(weigh, (X, nodes.layout), _together(response, X))
+            figures, log_mass = nodes.figures, nodes.figures.log_mass
         each = found.weights.shape[1]
 
         def tile(i: Array) -> tuple[Points, Array]:
@@ -225,6 +287,23 @@ class Conditional(FromData):
 
         support = response.at(take(X, 0))
         return Measure(groups * each, tile, "exact", groups, log_mass, figures, support)
+
+
+def _covariates(shared: tuple[Support | ByRow | Sampled, Model], batch: Batch) -> Points:
+    """The covariates as the log-density will see them, checked beside one response."""
+    (response, model), X = shared, as_points(batch)
+    if isinstance(response, Sampled):
+        y = response.draw(model, jnp.zeros((), int), take(X, 0))
+    else:
+        y = take(as_points(response.at(take(X, 0)).example()), 0)
+    repeated = jax.tree.map(lambda a: jnp.broadcast_to(a, (count(X), *jnp.shape(a))), y)
+    return model.points((batch, repeated))[0]
+
+
+@float64_operation
+def _listed(source: Conditional, model: Model) -> tuple[Weighed, Rule | None]:
+    X = source._points(model)
+    return listing(source.measure_at(model, X, source.locate_at(model, X)), lambda X: X[1])
 
 
 def _together(response: Support | ByRow, X: Points) -> int:

@@ -3,12 +3,15 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from kmjax._runtime.holding import Held, release
+from kmjax._runtime.host import to_host
 from kmjax._runtime.tiling import count, take
 from kmjax.data.batches import Batch
 from kmjax.density.model import Model
-from kmjax.density.source import FromData, Located, Measure, read_data
+from kmjax.density.scorer import Scorer
+from kmjax.density.source import FromData, Located, Measure, Portions, read_data, rows_per_portion
 from kmjax.params.domains import reference
 
 
@@ -46,3 +49,16 @@ class Empirical(FromData):
         total = weights.sum()
         tile = lambda i: (take(X, i), weights[i] / total)
         return Measure(count(X), tile, "data", draws=None if self.weights is None else total)
+
+    def portions(self, model: Model, cheaply: bool) -> tuple[Scorer, Portions]:
+        scorer = Scorer(model, self.total)
+        points = scorer.points(self.batch)
+
+        def measure_of(rows: np.ndarray) -> Measure:
+            X, weights = take(points, rows), np.full(len(rows), 1 / len(rows))
+            tile = lambda i: (take(X, i), weights[i])
+            return Measure(len(rows), tile, "data", len(rows), scored=scorer.scores(X))
+
+        sample, parts = self.in_portions(measure_of, rows_per_portion(model))
+        draws = None if self.weights is None else to_host(release(self.weights)).sum()
+        return scorer, Portions(sample._replace(draws=draws), parts, lambda: None)
