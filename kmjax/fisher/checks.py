@@ -119,7 +119,7 @@ def _convergence(measure: Measure, variances: Array, damping: Array) -> tuple[Ar
     return xp.where(found, xp.maximum(error, rule.undefined), xp.inf), [
         Check(
             rule.undefined <= tolerance,
-            "The score is not finite over {:.2g} of the model's mass. A xp.where may hide a NaN "
+            "The score is not finite over {:.2g} of the model's mass. A jnp.where may hide a NaN "
             "or an infinity, which still reaches the gradient, or theta is at a limit.",
             (rule.undefined,),
         ),

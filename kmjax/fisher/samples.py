@@ -24,7 +24,7 @@ from kmjax.density.model import Model
 from kmjax.density.source import FromData
 from kmjax.fisher.problem import Problem
 from kmjax.fisher.routes.admission import admit, points_of
-from kmjax.fisher.routes.whitened import _own_centres
+from kmjax.fisher.routes.whitened import own_centres
 from kmjax.fisher.rows import Rows
 
 T = TypeVar("T")
@@ -129,7 +129,7 @@ def centres(problem: Problem, X: Points) -> Array:
     if problem.normalized:
         return jnp.zeros((1, model.size))
     if problem.centres_each_point:
-        return _own_centres(problem, X[0], same_draws=False)
+        return own_centres(problem, X[0], same_draws=False)
     if isinstance(source, ClosedForm):
         return source.expectations(model, (), jnp.eye(model.size)).mean_score[None]
     located = detached(source).locate(detached(model))

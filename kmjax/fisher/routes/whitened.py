@@ -60,7 +60,7 @@ class Whitened(Features):
 
         X = points_of(problem, X)
         centres = (
-            _own_centres(problem, X[0], self.same_draws) if problem.centres_each_point else None
+            own_centres(problem, X[0], self.same_draws) if problem.centres_each_point else None
         )
         F, log_probs, finite, parts = map_tiles(tile, (X, centres), rows_per_tile(model.size))
         factor = admit(problem, X, log_probs, finite)
@@ -100,7 +100,7 @@ def _admitted(problem: Problem, X: Batch) -> tuple[Points, Array]:
     return X, lies_outside(problem, X)
 
 
-def _own_centres(problem: Problem, covariates: Points, same_draws: bool) -> Array:
+def own_centres(problem: Problem, covariates: Points, same_draws: bool) -> Array:
     """The mean score at each of these covariates."""
     source, model = problem.source, problem.model
     assert isinstance(source, Conditional)
