@@ -16,7 +16,7 @@ import numpy as np
 from kmjax._integrate.refinement import Rule
 
 # From (densities, nodes) points to the log-density at each, and the probe along one more axis.
-Evaluate = Callable[[Any], tuple[np.ndarray, np.ndarray]]
+Evaluate = Callable[[Any], tuple[Any, Any]]
 
 # Two masses whose logs differ by at most this much are the same.
 SAME_LOG_MASS = 1e-7
@@ -90,7 +90,8 @@ def summed(
     moments = np.where(second[:, :1] == 0, 1, second[:, :1])
     residuals = factors[:, 1:].sum(axis=2), first / np.sqrt(moments), second[:, 1:] / moments
     error = np.max([np.linalg.norm(x, axis=1).max() for x in residuals]) + 0 * second.sum()
-    log_masses, none = (peak + np.log(masses))[:, 0], np.zeros(1 + probe.shape[2])
+    log_masses = (peak + np.log(masses))[:, 0]
+    none: Any = np.zeros(1 + probe.shape[2])
     scales = np.sqrt(second[:, 0].mean(axis=0))
     figures = Rule(none[:0], none[:0], log_masses[0], scales, none + error, none, none[0])
     return Sheet(nodes, log_weights, log_f, probe, shares, log_masses, figures)

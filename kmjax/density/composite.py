@@ -359,7 +359,7 @@ class Product(_Composite):
 
 def alone(support: Support) -> Support:
     """`support` in a form that places its own nodes, which a bare list of values does not."""
-    return Union((support,)) if support.num_points() else support
+    return Union.of(support) if support.num_points() else support
 
 
 def is_atom(support: Any, y: Points) -> Array:

@@ -171,7 +171,7 @@ class Counts(Joinable):
 
     def sheet(self, f: HostIntegrand, first: cheap.Sheet | None) -> cheap.Sheet:
         # The counts take the type that the user's own will have, so that both share one program.
-        return cheap.count_sheet(f, f"i{callers_type().itemsize}", f.rows, first)
+        return cheap.count_sheet(f.__call__, f"i{callers_type().itemsize}", f.rows, first)
 
     def weigh(self, f: Integrand, layout: tuple[Array, Array]) -> Weighed:
         logs = layout[1] + f.log_probs(layout[0])

@@ -85,9 +85,7 @@ class Scorer:
 
 
 @float64_operation
-def _score_tile(
-    model: Model, theta: Array, gain: Array, X: Points, real: Array
-) -> tuple[Array, Array]:
+def _score_tile(model: Model, theta: Any, gain: Any, X: Points, real: Any) -> tuple[Array, Array]:
     """A costly log-density takes its tile in blocks, and stops after the `real` rows."""
     model, rows = model.at(model.flat()[1](theta)), len(jax.tree.leaves(X)[0])
     work = _work(jax.make_jaxpr(model.log_prob)(take(X, 0)).jaxpr)

@@ -56,7 +56,7 @@ class Measure(NamedTuple):
     support: Any = None
     first: Array | int = 0
     share: float = 1.0
-    frequencies: Array | None = None
+    frequencies: Any = None
     draws: Array | None = None
     scored: tuple[Any, Any] | None = None
 
@@ -191,7 +191,7 @@ class FromData(Source):
     """A source with a batch of the user's. Of a stream it holds a sample, for checks and shapes."""
 
     streamed: Streamed | None = eqx.field(static=True)
-    weights: Held = reference()
+    weights: Held = reference(kw_only=True)
 
     @property
     def batch(self) -> Batch:

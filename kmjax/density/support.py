@@ -221,7 +221,7 @@ def listing(measure: Measure, outcomes: Callable[[Points], Points]) -> tuple[Wei
     X, weights = measure.tile(jnp.arange(measure.length))
     in_rows = lambda x: x.reshape(measure.groups, -1, *x.shape[1:])
     nodes, weights = jax.tree.map(in_rows, (outcomes(X), weights * measure.groups))
-    return Weighed(nodes, weights, jnp.reshape(measure.log_mass, 1)), measure.rule
+    return Weighed(nodes, weights, jnp.array([measure.log_mass])), measure.rule
 
 
 @float64_operation

@@ -196,7 +196,7 @@ class Rows(NamedTuple):
         if not self.has_roundoff:
             return Probe(*xp.zeros((2, 1, size)))
 
-        def weighted(rows: Rows, gain: Array | None = None, change: Array | None = None) -> Array:
+        def weighted(rows: Rows, gain: Any = None, change: Any = None) -> Array:
             if change is not None:
                 theta, unravel = rows.model.flat()
                 moved = unravel(theta * (1 + change * hashed_noise(xp.arange(size))))

@@ -109,7 +109,9 @@ def examine(
 
 
 def _step(portion: Portion, centre: Centre, step: Callable[..., T], *arguments: Any) -> T:
-    rows = summing.rows_of(portion.problem, portion.measure(), centre and centre.value)
+    rows = summing.rows_of(
+        portion.problem, portion.measure(), None if centre is None else centre.value
+    )
     return step(portion.problem, rows._replace(measure=portion.in_whole(rows.measure)), *arguments)
 
 

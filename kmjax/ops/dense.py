@@ -1,5 +1,6 @@
 """Operations that hold their whole result: Gram matrices, diagonals, features and distances."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -98,7 +99,7 @@ def _as_result(x: np.ndarray) -> Array:
     return jax.device_put(x.astype(float_type()))
 
 
-_row_products = operation(row_products)
+_row_products: Callable[..., Array] = operation(row_products)
 
 
 @on_plans

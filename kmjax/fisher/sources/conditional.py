@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax._integrate.cheap import Doubt
+from kmjax._integrate.cheap import Doubt, Sheet
 from kmjax._integrate.refinement import Rule
 from kmjax._runtime.holding import Held, pin, release
 from kmjax._runtime.host import to_host
@@ -195,7 +195,7 @@ class Conditional(FromData):
             return self._adaptive_portions(model, response)
         if isinstance(response, ByRow):
             raise Doubt
-        nodes, sheets = response.num_points() or _CHEAP_NODES, []
+        nodes, sheets = response.num_points() or _CHEAP_NODES, list[Sheet]()
         scorer = Scorer(model, self.total * nodes)
         X = scorer.by_tiles(_covariates, (response, model), self.batch)
         first = response.sheet(HostIntegrand(scorer, take(X, slice(1))), None)
