@@ -34,7 +34,7 @@ def ksd(stein: Kernel, X: Any) -> Array:
     It is the mean of the `Stein` kernel over distinct pairs. It is differentiable, and may be
     negative. Its minimum over theta estimates a model without its normaliser.
     """
-    return _ksd(_as_stein(stein, must_be_proper=False), _sample(X))
+    return _ksd(_as_stein(stein, is_tested=False), _sample(X))
 
 
 @checked
@@ -45,7 +45,7 @@ def stein_test(stein: Kernels, X: Any, key: Array, num_resamples: int = 999) -> 
     """
     (kernels, shape), X = as_kernels(stein), _sample(X)
     columns = num_columns(key, num_resamples, count(X))
-    steins = [_as_stein(k, must_be_proper=True) for k in kernels]
+    steins = [_as_stein(k, is_tested=True) for k in kernels]
     return conclude([_flipped_ksd(k, X, key, columns) for k in steins], shape)
 
 
@@ -54,14 +54,14 @@ def _sample(X: Any) -> Batch:
     return X
 
 
-def _as_stein(k: Kernel, must_be_proper: bool) -> Kernel:
+def _as_stein(k: Kernel, is_tested: bool) -> Kernel:
     is_stein = lambda x: isinstance(x, Stein)
     if not any(map(is_stein, jax.tree.leaves(untied(as_kernel(k)), is_stein))):
         raise TypeError(
             f"Expected a Stein kernel, which holds the model, got {type(k).__name__}. Make one "
             "with km.Stein(k, log_density, theta)."
         )
-    return AsDiscrepancy(k, must_be_proper)
+    return AsDiscrepancy(k, is_tested)
 
 
 def _statistics(gram: Gram, signs: Array) -> Array:

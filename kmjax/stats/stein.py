@@ -28,7 +28,7 @@ from kmjax.params.printing import call
 from kmjax.plans.base import Embedding, Plan, RowMap, Traits
 from kmjax.plans.mapped import Mapped
 from kmjax.plans.stationary import Radial
-from kmjax.stats.edges import require_vanishing
+from kmjax.stats.edges import Setting, require_identity
 
 
 class Stein(Kernel):
@@ -36,7 +36,7 @@ class Stein(Kernel):
 
     g is the gradient of the log-density in x, so no normaliser is needed. The kernel has mean 0
     under the model, if the density is continuous and falls to 0 at the edge of its support.
-    `ksd` and `stein_test` refuse a model that does not fall to 0.
+    `ksd` and `stein_test` refuse a model that jumps or does not fall to 0.
 
     Args:
         k: a kernel with a second derivative at `s == t`. Its hyperparameters stay trainable.
@@ -66,24 +66,24 @@ class AsDiscrepancy(Kernel):
     """A kernel whose `Stein` parts check, on the sample, that they have mean 0 under the model."""
 
     kernel: Kernel
-    must_be_proper: bool = eqx.field(static=True)
+    is_tested: bool = eqx.field(static=True)
 
     def _plan(self) -> Plan:
-        wrap = lambda stein: _Vanishing(stein, self.must_be_proper)
+        wrap = lambda stein: _Vanishing(stein, self.is_tested)
         return plan_of(replace_all(untied(self.kernel), Stein, wrap))
 
 
 class _Vanishing(Kernel):
     stein: Stein
-    must_be_proper: bool = eqx.field(static=True)
+    is_tested: bool = eqx.field(static=True)
 
     def _plan(self) -> Plan:
-        return _WithEdges(self.stein._plan(), self.must_be_proper)
+        return _WithEdges(self.stein._plan(), self.is_tested)
 
 
 class _WithEdges(Mapped):
     inner: "_OfAny"
-    must_be_proper: bool = eqx.field(static=True)
+    is_tested: bool = eqx.field(static=True)
 
     def images(self, X: Batch) -> Batch:
         return X
@@ -93,12 +93,10 @@ class _WithEdges(Mapped):
         points = as_float_points(X)
         unravel = ravel_pytree(take(points, 0))[1]
 
-        @checked
-        def lengths(rows: Array) -> Array:
-            return jnp.sqrt(base.diagonal(base.embed(_like(X, jax.vmap(unravel)(rows)))))
-
-        log_density = lambda row: model.log_prob(unravel(row))
-        require_vanishing(log_density, lengths, vectors(points), self.must_be_proper)
+        # Its checks have been read on the sample, and could not report from inside a loop.
+        embed = checked(lambda rows: base.embed(_like(X, jax.vmap(unravel)(rows))))
+        setting = Setting(lambda row: model.log_prob(unravel(row)), base, embed)
+        require_identity(setting, vectors(points), self.is_tested)
         return A
 
 

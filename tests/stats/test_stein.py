@@ -103,6 +103,8 @@ def test_refusals():
 
 
 exponential = lambda rate, x: stats.expon.logpdf(x, scale=1 / rate)
+chi_squared = lambda _, x: stats.chi2.logpdf(x, 3)
+log_normal = lambda _, x: stats.norm.logpdf(jnp.log(x), 0, 0.7) - jnp.log(x)
 
 
 @pytest.mark.slow
@@ -114,6 +116,13 @@ exponential = lambda rate, x: stats.expon.logpdf(x, scale=1 / rate)
         (lambda _, x: stats.uniform.logpdf(x, -1, 2), (), "coordinate 0 is -1,"),
         (lambda _, x: jnp.where(x < 1.5, -x * x, -1e10), (), "coordinate 0 is 1.5,"),
         (lambda _, x: stats.gamma.logpdf(x, 0.5), (), "does not fall to 0"),
+        (chi_squared, (), "so slowly where coordinate 0 is 0 "),
+        (lambda _, x: stats.gamma.logpdf(x, 1.2), (), "so slowly"),
+        (lambda _, x: stats.beta.logpdf(x, 4, 2), (), "so slowly where coordinate 0 is 1 "),
+        (lambda _, x: stats.vonmises.logpdf(x, 0.5), (), "km.Periodic"),
+        (lambda _, x: 30 * jnp.cos(x), (), "km.Periodic"),
+        (lambda _, x: -(x**2) / 2 + 0.2 * (x > 0.3), (), "jumps where coordinate 0 is 0.3,"),
+        (lambda _, x: -x @ x - (x[1] > 1.1), (2,), "jumps where coordinate 1 is 1.1,"),
         (lambda r, x: -x[:2] @ x[:2] + exponential(r, x[2]), (3,), "coordinate 2 is 0,"),
     ],
 )
@@ -138,6 +147,9 @@ def test_the_discrepancy_is_refused_inside_other_kernels_and_under_jit(float32):
     [
         (km.weight(km.RBF(), jnp.tanh), exponential, lambda: rng.exponential(size=200)),
         (km.RBF(), lambda _, x: stats.gamma.logpdf(x, 3), lambda: rng.gamma(3, size=200)),
+        (km.weight(km.RBF(), jnp.tanh), chi_squared, lambda: rng.chisquare(3, size=200)),
+        (km.RBF(), lambda _, x: -jnp.abs(x), lambda: rng.laplace(size=200)),
+        (km.RBF(), log_normal, lambda: rng.lognormal(0, 0.7, size=200)),
         (km.RBF(), lambda _, x: stats.cauchy.logpdf(x), lambda: rng.standard_cauchy(200)),
         (km.RBF(), lambda _, x: stats.truncnorm.logpdf(x, -6, 6), lambda: rng.normal(size=200)),
         (km.Periodic(1, 2 * np.pi), lambda _, x: jnp.cos(x), lambda: rng.vonmises(0, 1, 200)),
@@ -150,3 +162,10 @@ def test_the_discrepancy_is_refused_inside_other_kernels_and_under_jit(float32):
 )
 def test_harmless_edges_pass(base, log_density, draw, float32):
     assert km.stein_test(km.Stein(base, log_density, 1.0), draw(), jax.random.key(0)).pvalue > 0.002
+
+
+@pytest.mark.slow
+def test_an_angle_needs_a_base_kernel_of_its_own_period(float32):
+    stein = km.Stein(km.Periodic(1, 5.0), lambda _, x: jnp.cos(x), None)
+    with pytest.raises(ValueError, match="with its period"):
+        km.stein_test(stein, rng.vonmises(0, 1, 200), jax.random.key(0))
