@@ -20,7 +20,7 @@ from kmjax._runtime.limits import require_memory
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import epsilon
 from kmjax._runtime.tiling import sum_tiles
-from kmjax._runtime.transforms import branch, detached
+from kmjax._runtime.transforms import branch, detached, tangent_only
 from kmjax.data.points import Points
 from kmjax.gp.likelihoods import Kind, Likelihood
 from kmjax.gp.predictors import DensePredictor, FeaturePredictor, Gain, Predictor
@@ -42,13 +42,19 @@ _NEGLIGIBLE = 1e-100
 class _Factored(NamedTuple):
     """`I + W K`, or its counterpart for features. All is NaN unless the posterior is concave there.
 
-    `condition` estimates the factor by which solving magnifies round-off.
+    `condition` estimates by how much a solve magnifies round-off.
     """
 
     solve: Callable[[Array], Array]
     log_determinant: Array
     condition: Array
+    factors: Any
     predictor: Callable[[Array], Predictor]
+
+
+def _factor(A: Array, known: Array | None) -> Array:
+    """The Cholesky factor of A. If its value is `known`, that only gains the derivatives."""
+    return cholesky.factor(A) if known is None else known + tangent_only(cholesky.factor(A))
 
 
 class Prior(eqx.Module):
@@ -68,7 +74,8 @@ class Prior(eqx.Module):
         """The gradient in that inner product, from the gradient in the latent values."""
         raise NotImplementedError
 
-    def factor(self, W: Array, latent: Array, kind: Kind) -> _Factored:
+    def factor(self, W: Array, latent: Array, kind: Kind, known: Any) -> _Factored:
+        """`known` is None, or the `factors` of the same matrices without their derivatives."""
         raise NotImplementedError
 
 
@@ -88,7 +95,7 @@ class OnFeatures(Prior):
     def pull(self, slopes: Array) -> Array:
         return (slopes.T @ self.matrix).T
 
-    def factor(self, W: Array, latent: Array, kind: Kind) -> _Factored:
+    def factor(self, W: Array, latent: Array, kind: Kind, known: Any) -> _Factored:
         (n, m), c = self.matrix.shape, W.shape[1]
 
         def tile(rows: Array, real: Array) -> Array:
@@ -97,12 +104,13 @@ class OnFeatures(Prior):
 
         sums = sum_tiles(tile, jnp.zeros((m, c * c * m)), n, max(rows_per_tile(m * c * c), m))
         H = jnp.eye(m * c) + sums.reshape(m, c, c, m).swapaxes(2, 3).reshape(m * c, m * c)
-        L = cholesky.factor(H)
+        L = _factor(H, known)
         root = solve_triangular(L, jnp.eye(m * c), lower=True).T
         return _Factored(
             lambda b: cho_solve((L, True), b.ravel()).reshape(b.shape),
             cholesky.log_determinant(H, L),
             jnp.max(jnp.diagonal(H) * jnp.sum(root**2, axis=1)),
+            L,
             lambda x: FeaturePredictor(x, root),
         )
 
@@ -126,10 +134,10 @@ class OnPoints(Prior):
     def pull(self, slopes: Array) -> Array:
         return slopes
 
-    def factor(self, W: Array, latent: Array, kind: Kind) -> _Factored:
+    def factor(self, W: Array, latent: Array, kind: Kind, known: Any) -> _Factored:
         K, (scale, V) = self.matrix, _split(W, latent, kind)
         B = jnp.eye(len(K))[None] + scale[:, :, None] * K[None] * scale[:, None]
-        L = jax.vmap(cholesky.factor)(B)
+        L = jax.vmap(_factor)(B, known and known.factor)
         gain, log_determinant = Gain(L, scale), jax.vmap(cholesky.log_determinant)(B, L).sum()
         if V is not None:
             r, n = V.shape[1:]
@@ -141,7 +149,7 @@ class OnPoints(Prior):
                 if kind != "softmax":
                     slack = jnp.eye(r)[:, None] - jnp.einsum("gai,gbi->aib", V, V)
                     N += slack[..., None] * jnp.eye(n)[None, :, None]
-                factor = cholesky.factor(N := N.reshape(r * n, r * n))
+                factor = _factor(N := N.reshape(r * n, r * n), known and known.coupling)
                 return factor, cholesky.log_determinant(N, factor)
 
             # With one function and a log-concave likelihood, V is 0 and N is the identity.
@@ -152,6 +160,7 @@ class OnPoints(Prior):
             lambda b: b - gain.apply(K @ b),
             log_determinant,
             jnp.max(scale**2 * jnp.diagonal(K)[None]),
+            gain,
             lambda x: DensePredictor(x, gain, self.points),
         )
 
@@ -210,8 +219,8 @@ class _LogPosterior(eqx.Module):
         )
         return -jax.vmap(lambda unit: along(unit)[1], out_axes=2)(jnp.eye(latent.shape[1]))
 
-    def factor(self, latent: Array, W: Array) -> _Factored:
-        return self.prior.factor(W, latent + self.mean, self.kind)
+    def factor(self, latent: Array, W: Array, known: Any = None) -> _Factored:
+        return self.prior.factor(W, latent + self.mean, self.kind, known)
 
     def step(self, solve: Callable[[Array], Array], point: _Point) -> _Point:
         """Newton's step, halved until it gains enough. A step that is not finite is not taken."""
@@ -291,7 +300,7 @@ class LaplaceApproximation(System):
             "and that is not too sharp for the scale of the kernel.",
         )
         at_mode = still.prior.latent(found)
-        solve = still.factor(at_mode, still.curvature(at_mode)).solve
+        solve, _, _, factors, _ = still.factor(at_mode, still.curvature(at_mode))
 
         def by_factor(linear: Callable[[Array], Array], b: Array) -> Array:
             transposed = lambda _, b: -jax.linear_transpose(solve, b)(b)[0]
@@ -303,7 +312,7 @@ class LaplaceApproximation(System):
         self.log_joint = moving.log_likelihoods(latent).sum()
         self.log_joint -= jnp.vdot(self.x, prior.dual(self.x, latent)) / 2
         self.W = moving.curvature(latent)
-        self.factored = moving.factor(latent, self.W)
+        self.factored = moving.factor(latent, self.W, factors)
         require(
             jnp.isfinite(self.factored.log_determinant),
             "The search for the posterior's mode ended at a point that is no maximum, so Laplace's "

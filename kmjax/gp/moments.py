@@ -118,10 +118,12 @@ class Prediction:
             draws += draw(jax.random.fold_in(key, 1), symmetric_root(*self._left_out()))
         return self._shaped(draws)
 
-    def probabilities(self, likelihood: Categorical) -> Array:
+    def probabilities(self, likelihood: Categorical, average: bool) -> Array:
         means = self._means()
         require_finite(means, "The kernel or the prior mean")
-        return likelihood.probabilities(means, self._variances())
+        if average:
+            return likelihood.probabilities(means, self._variances())
+        return jax.nn.softmax(means if likelihood.shape else jnp.pad(means, [(0, 0), (1, 0)]))
 
     def log_density(self, likelihood: Likelihood, y: Batch) -> Array:
         require_rows_match(y, self.X)

@@ -102,9 +102,13 @@ class Classifier(Posterior):
         """The distinct labels, in the order of the columns of `probabilities`."""
         return self.likelihood.value.classes.labels
 
-    def probabilities(self, X: Any) -> Array:
-        """The (m, c) chances of the classes, averaged over the posterior of the functions."""
-        return self._predict(Prediction.probabilities, X, self.likelihood.value)
+    def probabilities(self, X: Any, *, average: bool = True) -> Array:
+        """The (m, c) chances of the classes, averaged over the posterior of the functions.
+
+        Without `average` they are taken at its mode. That is better calibrated where the classes
+        are nearly separable, since Laplace's method is too uncertain there.
+        """
+        return self._predict(Prediction.probabilities, X, self.likelihood.value, bool(average))
 
     def predict(self, X: Any) -> Any:
         """The most probable label at each point. Under `jit`, the labels must be numbers."""
