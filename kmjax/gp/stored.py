@@ -13,8 +13,9 @@ from kmjax._runtime.holding import Held
 from kmjax._runtime.precision import Wide, in_working_precision, to_device, with_all_digits
 from kmjax._runtime.tiling import take
 from kmjax._storage.archive import Archive, mismatch
-from kmjax._storage.forms import Form, Quantities, get_form, put_form
+from kmjax._storage.forms import Form, Get, Put, Quantities, get_form, put_form
 from kmjax._storage.points import as_json, get_points, put_points
+from kmjax._storage.probes import note_probe, require_same_probe
 from kmjax.data.batches import Batch, as_batch
 from kmjax.gp.inducing import Summary
 from kmjax.gp.labels import Classes
@@ -25,13 +26,10 @@ from kmjax.gp.observations import prior_means
 from kmjax.gp.predictors import DensePredictor, FeaturePredictor, Gain
 from kmjax.gp.regression import EXAMPLES, Posterior, posterior_of
 from kmjax.kernel import Kernel, on_float64_plans
+from kmjax.kernels.stored import probe_of
 from kmjax.ops.solving import Iterative, MatrixFree
 from kmjax.params.domains import unwrap
 from kmjax.plans.base import Plan
-
-# The walks that store the numbers of a tree under a name, and that put them into a `like`.
-Put = Callable[[Archive, str, Any], None]
-Get = Callable[[Archive, str, Any], Any]
 
 # A loaded function may differ from the saved one by this share of its size, as float32 allows.
 _SAME_FUNCTION = 2e-3
@@ -96,6 +94,7 @@ def store_posterior(archive: Archive, name: str, posterior: Posterior, put: Put)
     forms = {kind: form for kind, form in SOLUTIONS.items() if kind != unused}
     put_form(archive, f"{name}/solution", forms, predictor)
     put_points(archive, f"{name}/points", fitted.points)
+    note_probe(archive, name, probe_of(k, fitted.points))
     if fitted.summary is not None:
         put_points(archive, f"{name}/inducing_points", fitted.summary.points)
         archive.put(f"{name}/whitener", fitted.summary.whitener)
@@ -159,7 +158,10 @@ def restore_posterior(archive: Archive, name: str, like: Any, get: Get) -> Poste
     ).items():
         saved = archive.get(f"{name}/{key}")
         if not np.abs(np.asarray(value) - saved).max() <= _SAME_FUNCTION * np.abs(saved).max():
-            mismatch(f"the {_PARTS[key]} of {name} has other values, so a function has changed")
+            mismatch(
+                f"the {_PARTS[key]} of {name} has other values, so one of its functions has changed"
+            )
+    require_same_probe(archive, name, lambda: probe_of(k, X))
     summary = None
     if f"{name}/whitener" in archive.arrays:
         summary = Summary(batch("inducing_points"), to_device(archive.get(f"{name}/whitener")))
@@ -179,16 +181,3 @@ def _predictor(
     method: Iterative | None,
 ) -> Wide[Any]:
     return Wide(restore(in_working_precision(quantities.value), plan, X, method))
-
-
-def put_fit(archive: Archive, name: str, posterior: Posterior) -> None:
-    """Store all of a posterior but its kernel."""
-    if callable(posterior.prior_mean.value):
-        raise TypeError("km.save cannot store a prior mean that is a function.")
-    put = lambda archive, name, x: archive.put(name, x if name.endswith("/mean") else None)
-    store_posterior(archive, name, posterior, put)
-
-
-def get_posterior(archive: Archive, name: str, k: Kernel) -> Posterior:
-    """The posterior around the loaded kernel `k`."""
-    return restore_posterior(archive, name, k, lambda _archive, _name, like: like)

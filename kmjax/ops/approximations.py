@@ -23,6 +23,7 @@ from kmjax.data.batches import Batch, as_batch, match
 from kmjax.data.points import vectors
 from kmjax.kernel import Kernel, WithSetUp, as_kernel, on_float64_plans, on_plans, set_up
 from kmjax.kernels.bags import OverBags
+from kmjax.kernels.seals import Seal, seal_field, sealed
 from kmjax.ops.dense import features
 from kmjax.ops.solving import checked_noise, factor_greedily
 from kmjax.params.domains import number as as_number
@@ -53,6 +54,7 @@ class RandomFeatures(Kernel):
     num_features: int = eqx.field(static=True)
     dim: int | None = eqx.field(static=True)
     key: Held = reference()
+    seal: Seal | None = seal_field()
 
     def __repr__(self) -> str:
         return call("random_features", self.kernel, self.key, self.num_features)
@@ -93,7 +95,7 @@ def random_features(k: Kernel, key: Array, num_features: int, dim: int | None = 
     `dim`, if given, is the number of coordinates that points must have.
     """
     number = feature_number(num_features)
-    approximation = RandomFeatures(as_kernel(k), number, dim, pin(require_key(key)))
+    approximation = sealed(RandomFeatures(as_kernel(k), number, dim, pin(require_key(key))))
     if dim is not None:
         point = jnp.zeros((1, positive_integer(dim, "dim")))
         jax.eval_shape(lambda: features(approximation, point))
@@ -106,6 +108,7 @@ class Nystrom(WithSetUp):
     kernel: Kernel
     landmarks: Held = reference()
     whitener: Wide[Array] | None = reference(default=None)
+    seal: Seal | None = seal_field()
 
     def __repr__(self) -> str:
         return call("nystrom", self.kernel, rank=count(release(self.landmarks)))
@@ -114,7 +117,7 @@ class Nystrom(WithSetUp):
         if self.whitener is not None:
             return self
         kernel = set_up(self.kernel)
-        return Nystrom(kernel, self.landmarks, _whitener(kernel, self.landmarks))
+        return Nystrom(kernel, self.landmarks, _whitener(kernel, self.landmarks), self.seal)
 
     def _plan(self) -> Plan:
         done = self._set_up()
@@ -181,7 +184,7 @@ def nystrom(k: Kernel, X: Any, rank: int) -> Kernel:
     # The matrix, its eigenvectors, their workspace and the inverse root are held together.
     what = "The Gram matrix of the landmarks"
     require_memory((rank, rank), what, "Lower the rank.", copies=6, dtype=np.float64)
-    return Nystrom(k, pin(_landmarks(as_kernel(k), X, rank)))
+    return sealed(Nystrom(k, pin(_landmarks(as_kernel(k), X, rank))))
 
 
 @on_plans
