@@ -75,5 +75,6 @@ def test_every_public_name_has_a_docstring(name):
 @pytest.mark.slow
 def test_the_demo_beats_the_published_accuracy(float32, capsys):
     runpy.run_module("kmjax.demo", run_name="__main__")
-    accuracy = re.search(r"Test accuracy: ([\d.]+)%.*96\.2%", capsys.readouterr().out)
-    assert float(accuracy[1]) >= 97
+    figures = re.findall(r"accuracy ([\d.]+)%, log-loss ([\d.]+)", capsys.readouterr().out)
+    assert len(figures) == 2
+    assert all(float(accuracy) >= 97 and float(loss) < 0.15 for accuracy, loss in figures)

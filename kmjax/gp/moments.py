@@ -118,12 +118,15 @@ class Prediction:
             draws += draw(jax.random.fold_in(key, 1), symmetric_root(*self._left_out()))
         return self._shaped(draws)
 
-    def probabilities(self, likelihood: Categorical, average: bool) -> Array:
+    def probabilities(self, likelihood: Categorical, average: Array) -> Array:
         means = self._means()
         require_finite(means, "The kernel or the prior mean")
-        if average:
-            return likelihood.probabilities(means, self._variances())
-        return jax.nn.softmax(means if likelihood.shape else jnp.pad(means, [(0, 0), (1, 0)]))
+        logits, V = (
+            means if likelihood.shape else jnp.pad(means, [(0, 0), (1, 0)]),
+            self._variances(),
+        )
+        averaged = lambda: likelihood.probabilities(means, V)
+        return jax.lax.cond(average, averaged, lambda: jax.nn.softmax(logits))
 
     def log_density(self, likelihood: Likelihood, y: Batch) -> Array:
         require_rows_match(y, self.X)

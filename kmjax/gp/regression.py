@@ -108,7 +108,9 @@ class Classifier(Posterior):
         Without `average` they are taken at its mode. That is better calibrated where the classes
         are nearly separable, since Laplace's method is too uncertain there.
         """
-        return self._predict(Prediction.probabilities, X, self.likelihood.value, bool(average))
+        return self._predict(
+            Prediction.probabilities, X, self.likelihood.value, np.asarray(average)
+        )
 
     def predict(self, X: Any) -> Any:
         """The most probable label at each point. Under `jit`, the labels must be numbers."""

@@ -196,6 +196,8 @@ def test_two_probabilities_are_the_mean_of_the_logistic(scale):
     moments = zip(np.array(classifier.mean(NEW)), np.array(classifier.variance(NEW)), strict=True)
     expected = np.array([integrated(special.expit, m, v, 0) for m, v in moments])
     assert_allclose(classifier.probabilities(NEW), np.c_[1 - expected, expected], atol=1e-8)
+    at_mode = classifier.probabilities(NEW, average=False)
+    assert_allclose(at_mode[:, 1], special.expit(np.asarray(classifier.mean(NEW))))
     assert_array_equal(classifier.predict(NEW), np.where(expected > 0.5, "yes", "no"))
 
 
