@@ -18,7 +18,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 from kmjax._runtime.island import island
-from kmjax._runtime.transforms import any_mapped, concrete, is_traced, nan_unless
+from kmjax._runtime.transforms import any_mapped, concrete, is_traced, nan_unless, usual_promotion
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -120,10 +120,11 @@ def checked(fn: Callable[P, T]) -> Callable[P, T]:
         outer = _scope.get(None)
         if outer is not None and outer.trace == get_opaque_trace_state():
             return fn(*args, **kwargs)
-        result, checks = collect(lambda: fn(*args, **kwargs))
-        if not (flags := [check.ok for check in checks if check.spoils_result]):
-            return result
-        return jax.tree.map(functools.partial(_spoiled, jnp.stack(flags).all()), result)
+        with usual_promotion():
+            result, checks = collect(lambda: fn(*args, **kwargs))
+            if not (flags := [check.ok for check in checks if check.spoils_result]):
+                return result
+            return jax.tree.map(functools.partial(_spoiled, jnp.stack(flags).all()), result)
 
     return call
 

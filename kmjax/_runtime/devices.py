@@ -11,6 +11,8 @@ from jax import Array
 from jax.extend.sharding import GSPMDSharding
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from kmjax._runtime.varying import run_unvarying
+
 T = TypeVar("T")
 # Part of the key of every `jit`, since tiles are traced differently for each mesh.
 _mesh = jax.make_user_context(None)
@@ -56,7 +58,7 @@ def run_on_mesh(fn: Callable[[Any], T], arrays: Any) -> T:
     """
     explicit = list(filter(_is_explicit, jax.tree.leaves(arrays)))
     if (mesh := current_mesh()) is None and not explicit:
-        return fn(arrays)
+        return run_unvarying(fn, arrays)
     if jax.sharding.get_abstract_mesh().explicit_axes:
         return _run_automatically(fn, arrays)
     if mesh is not None:

@@ -15,9 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 from kmjax._runtime.conversions import separate_precisions
+from kmjax._runtime.transforms import usual_promotion
 
 T = TypeVar("T")
 Body = Callable[..., list[Array]]
@@ -40,7 +43,12 @@ class _Outcome(NamedTuple):
 
 @contextlib.contextmanager
 def _inside() -> Iterator[None]:
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"), on_island(True):
+    with (
+        jax.enable_x64(True),
+        jax.default_matmul_precision("highest"),
+        on_island(True),
+        usual_promotion(),
+    ):
         yield
 
 
@@ -80,6 +88,13 @@ def _evaluate(*operands: Array, body: Body, outcome: _Outcome) -> list[Array]:
 
 
 def _lower(context: Any, *operands: Any, body: Body, outcome: _Outcome) -> Any:
+    if context.dim_var_values:
+        # An exported program passes its symbolic sizes and its platform to every function, in the
+        # default integer type. So those are widened here, and no function is shared with outside.
+        wide = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
+        sizes = [stablehlo.convert(wide, x) for x in context.dim_var_values]
+        module = context.module_context.replace(lowering_cache={}, cached_primitive_lowerings={})
+        context = context.replace(module_context=module, dim_var_values=tuple(sizes))
     # Without the `jit`, JAX 0.10 fails to lower a derivative rule that calls its own function with
     # a keyword, as that of `log_ndtr` does.
     with _inside():

@@ -12,11 +12,18 @@ from kmjax._runtime.devices import device_count, spread
 from kmjax._runtime.policy import rows_per_tile
 
 T = TypeVar("T")
+# An exported program takes any number of points in tiles of this many.
+_EXPORTED_ROWS = 128
 
 
 def count(batch: Any) -> int:
     """The number of points in a batch."""
-    return jax.tree.leaves(batch)[0].shape[0]
+    if not isinstance(total := jax.tree.leaves(batch)[0].shape[0], int):
+        raise ValueError(
+            "This operation exports only for a fixed number of points. A symbolic number is taken "
+            "by gram, diag, features, and a posterior's mean, variance and probabilities."
+        )
+    return total
 
 
 def take(batch: T, index: Any) -> T:
@@ -51,6 +58,21 @@ def map_tiles(fn: Callable[[Any], T], batch: Any, limit: int) -> T:
     tile = jax.checkpoint(lambda rows: fn(jax.tree.map(spread, rows)), prevent_cse=False)
     result = jax.lax.map(tile, stack_tiles(batch, limit)[0])
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:total], result)
+
+
+def has_symbolic_count(batch: Any) -> bool:
+    """Whether the number of points is a symbol, as `jax.export` allows."""
+    return batch is not None and jax.export.is_symbolic_dim(jax.tree.leaves(batch)[0].shape[0])
+
+
+def map_any_count(fn: Callable[[Any], T], batch: Any) -> T:
+    """`fn(batch)` for a function that treats each point alone. It never meets a symbolic count."""
+    if not has_symbolic_count(batch):
+        return fn(batch)
+    total, size = jax.tree.leaves(batch)[0].shape[0], _EXPORTED_ROWS
+    rows = jnp.arange((total + size - 1) // size)[:, None] * size + jnp.arange(size)
+    tiles = jax.lax.map(lambda rows: fn(take(batch, jnp.minimum(rows, total - 1))), rows)
+    return take(tiles, jnp.divmod(jnp.arange(total), size))
 
 
 def map_each(fn: Callable[[Any], T], batch: Any, together: int) -> T:

@@ -1,7 +1,8 @@
 """Small helpers that steer JAX's transformations."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -42,12 +43,19 @@ def nan_unless(ok: Array) -> Array:
     return jnp.where(ok, 1.0, jnp.nan)
 
 
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """JAX's default rules of broadcasting and of mixing types, whatever a user's program asks."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def full_precision(rule: Callable[..., T]) -> Callable[..., T]:
-    """A derivative rule with full-precision matmuls. JAX traces it outside its operation."""
+    """A derivative rule with the settings of its operation, outside which JAX traces it."""
 
     @functools.wraps(rule)
     def call(*args: Any) -> T:
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"), usual_promotion():
             return rule(*args)
 
     return call

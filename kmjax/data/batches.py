@@ -98,7 +98,7 @@ def _is_data(x: Any) -> bool:
 def as_batch(X: Any) -> Batch:
     """`X` as a pytree of arrays that all have one row per point."""
     batch = jax.tree.map(_field, X, is_leaf=lambda x: _is_data(x) or is_padded(x))
-    counts = [len(leaf) for leaf in jax.tree.leaves(batch)]
+    counts = [leaf.shape[0] for leaf in jax.tree.leaves(batch)]
     if not counts:
         raise TypeError(f"Expected a batch of points, got {X!r}.")
     if len(set(counts)) > 1:

@@ -96,4 +96,17 @@ if not sys.argv[1:]:
     wide = km.normalize(km.exp(km.Linear()) + k)
     close(km.gram(wide, X, mesh=mesh), km.gram(wide, X))
     close(km.gram(km.RBF(), 1.7e9 + v, mesh=mesh), km.gram(km.RBF(), v))
+
+    # Inside a user's shard_map, each device has its own points, and they share the kernel.
+    own = lambda k, X: km.solve(k, X, X[:, 0], 0.1) + km.mmd(k, X, X[::-1] + 1)
+    specs = {"in_specs": (jax.P(), jax.P("a")), "out_specs": jax.P("a")}
+    automatic = jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
+    shared, points = jax.shard_map(own, mesh=automatic, **specs), X[:40].astype("f4")
+    by_hand = lambda k, X: jnp.concatenate([own(k, X[:20]), own(k, X[20:])])
+    close(shared(k, points), by_hand(k, points))
+    slopes = lambda fn: jax.jit(jax.grad(lambda *xs: jnp.sum(fn(*xs) ** 2), (0, 1)))(k, points)
+    jax.tree.map(functools.partial(close, atol=0.01), slopes(shared), slopes(by_hand))
+    with jax.set_mesh(mesh):
+        explicit = jax.jit(jax.shard_map(own, **specs))(k, jax.device_put(points, jax.P("a")))
+    close(explicit, by_hand(k, points))
 print("agreed")
