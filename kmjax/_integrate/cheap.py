@@ -21,12 +21,16 @@ Evaluate = Callable[[Any], tuple[Any, Any]]
 # Two masses whose logs differ by at most this much are the same.
 SAME_LOG_MASS = 1e-7
 # A rule covers the terms whose logs lie within this of the largest.
-_DROP = 40
+_DROP = 36
 # The nodes in each attempt at the first interval, and at the others.
-_FIRST_SIZES, _LATER_SIZES = (1000,) * 8, (17, 64, 64, 128, 256, 512)
-# The estimated errors that are accepted. For a smooth density the true error is about the square
-# of the estimate, and the first density has shown that the others are smooth.
-_TARGET, _LATER_TARGET = 1e-10, 1e-6
+_FIRST_SIZES, _LATER_SIZES = (1000,) * 5 + (4000,), (17, 17, 64, 96, 160, 320, 640)
+# An attempt with fewer nodes only looks for the mass.
+_LEAST_SIZE = 64
+# The largest error that is accepted.
+_TARGET = 1e-10
+# The wave that shows the error of a trapezoid rule is only about its 2.5th root for a smooth
+# density. So it counts for this much once the first density has shown the model to be smooth.
+_SMOOTH_SHARE = 1e-6
 # The first attempt reaches this far on the line, or in the log of the distance from a bound.
 _REACH, _LOG_REACH = 1e17, 230.0
 # So many counts are listed at most, and the first sum looks at these beyond them.
@@ -153,13 +157,13 @@ class _Frame(NamedTuple):
         is_curved = np.isfinite(bend) & (bend > 0)
         vertex = near[:, :2].mean(axis=1, keepdims=True) + slopes[:, :1] / bend
 
-        matters = terms > terms.max(axis=1, keepdims=True) - _DROP
-        before = matters.argmax(axis=1, keepdims=True) - 1
-        after = last + 1 - matters[:, ::-1].argmax(axis=1, keepdims=True)
-        # An end that still matters moves out to about the square of its distance in widths.
+        drops = terms.max(axis=1, keepdims=True) - terms
+        before = (drops < _DROP).argmax(axis=1, keepdims=True) - 1
+        after = last + 1 - (drops < _DROP)[:, ::-1].argmax(axis=1, keepdims=True)
+        # An end that clearly matters moves out to about the square of its distance in widths.
         farther = lambda end: end + (end - self.centre) * np.abs(end - self.centre) / self.width
-        low = np.where(before < 0, farther(self.low), u[rows, before])
-        high = np.where(after > last, farther(self.high), u[rows, after.clip(0, last)])
+        low = np.where(drops[:, :1] < _DROP - 3, farther(self.low), u[rows, before.clip(0)])
+        high = np.where(drops[:, -1:] < _DROP - 3, farther(self.high), u[rows, after.clip(0, last)])
         centre = np.clip(np.where(is_curved, vertex, near[:, 1:2]), low, high)
         width = np.minimum(np.where(is_curved, 2 / np.sqrt(bend), span / 8), (high - low) / 4)
         return _Frame(centre, width, low, high)
@@ -179,11 +183,11 @@ def _between(u: np.ndarray, lower: float, upper: float) -> tuple[np.ndarray, Any
     return x, np.log(x - lower) + np.log((upper - x) / (upper - lower))
 
 
-def _null_rules(size: int) -> np.ndarray:
+def _null_rules(size: int, share: float) -> np.ndarray:
     """What shows the error of a trapezoid rule: its ends, and the wave of `grids.roughness`."""
     index = np.arange(size)
     angle, is_end = 0.8 * np.pi * index, (index == 0) | (index == size - 1)
-    return np.stack([np.cos(angle), np.sin(angle), size * is_end])
+    return np.stack([share * np.cos(angle), share * np.sin(angle), size * is_end])
 
 
 def interval_sheet(
@@ -212,15 +216,18 @@ def interval_sheet(
         log_f, probe = evaluate(x)
         heights = _heights(log_f + log_slopes)
         seen.append((x[0], log_f[0], heights[0]))
-        if attempt:
+        if attempt and size >= _LEAST_SIZE:
             log_f = np.where(heights > -np.inf, log_f, -np.inf)
-            sheet = summed(x, _heights(log_steps + log_slopes), log_f, probe, _null_rules(size))
-            is_close = sheet.figures.errors[0] <= (_LATER_TARGET if first else _TARGET)
-            if is_close and sheet.agrees_with(first):
+            null = _null_rules(size, _SMOOTH_SHARE if first else 1)
+            sheet = summed(x, _heights(log_steps + log_slopes), log_f, probe, null)
+            if sheet.figures.errors[0] <= _TARGET and sheet.agrees_with(first):
                 if first is None:
                     _require_one_bulk(evaluate, seen, hints)
                 return sheet._replace(placement=frame)
         frame = frame.refitted(u, heights, heights + log_steps)
+        if first and size < _LEAST_SIZE:
+            # So few nodes take a peak with heavy tails for a wide one.
+            frame = frame._replace(width=np.minimum(frame.width, first.placement.width))
         if not np.isfinite(frame).all():
             break
     raise Doubt
