@@ -32,8 +32,8 @@ def kmjax():
     import kmjax as km
 
     theta, data, X = problem()
-    k = km.Fisher(log_density, theta, km.Empirical(data))
-    return lambda: km.gram(k, X)
+    # A new kernel each time, as one that is kept would remember its information.
+    return lambda: km.gram(km.Fisher(log_density, theta, km.Empirical(data)), X)
 
 
 def by_hand():

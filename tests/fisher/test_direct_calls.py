@@ -1,11 +1,15 @@
 """Direct calls, which share one compiled copy of the log-density."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy import stats
 from numpy.testing import assert_allclose
 
+import kmjax as km
 from kmjax.data.batches import as_batch
 from kmjax.density.model import build_model, hold_theta, pin_log_density
 from kmjax.density.scorer import Scorer
@@ -35,3 +39,102 @@ def test_an_error_counts_its_row_in_the_whole_batch():
     )
     with pytest.raises(ValueError, match="row 2000 lies outside"):
         Scorer(model, 100).points(as_batch(np.r_[[0] * 2000, 2]))
+
+
+@contextlib.contextmanager
+def compilations():
+    """Gives a list that gains an entry for each program that is compiled or fetched."""
+    found = []
+
+    def note(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            found.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield found
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+def poisson(beta, point):
+    return stats.poisson.logpmf(point[1], jnp.exp(point[0] @ beta))
+
+
+def gamma(beta, point):
+    return stats.gamma.logpdf(point[1], 2.0, scale=jnp.exp(point[0] @ beta))
+
+
+def design(n):
+    return np.c_[np.ones(n), np.linspace(-2, 2, n)]
+
+
+BETA = np.array([0.5, 0.8])
+
+
+def test_another_number_of_points_compiles_nothing(float32):
+    def features(n):
+        k = km.Fisher(poisson, BETA + 1 / n, km.Conditional(design(n), km.Counts()))
+        return km.features(k, (design(n), np.arange(n) % 5)), km.information(k)
+
+    features(30)
+    with compilations() as compiled:
+        for n in 31, 47, 150:
+            found, information = features(n)
+    assert compiled == []
+    x, rates = design(150), np.exp(design(150) @ (BETA + 1 / 150))
+    assert_allclose(information, x.T * rates @ x / 150, rtol=1e-6)
+    assert found.shape == (150, 2)
+
+
+@pytest.mark.parametrize("n", [3, 1500])
+@pytest.mark.parametrize(
+    ("log_density", "response", "variance"),
+    [(gamma, km.Continuous(0), lambda eta: 2 + 0 * eta), (poisson, km.Counts(), np.exp)],
+)
+def test_regressions_in_one_portion_and_in_many(log_density, response, variance, n):
+    x, weights = design(n), 1 + np.arange(n) % 3
+    k = km.Fisher(log_density, BETA, km.Conditional(x, response, weights))
+    expected = x.T * weights * variance(x @ BETA) @ x / weights.sum()
+    assert_allclose(km.information(k), expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_a_kink_takes_the_adaptive_rule_in_portions():
+    laplace = lambda beta, point: stats.laplace.logpdf(point[1], point[0] @ beta)
+    for n in 5, 50:
+        k = km.Fisher(laplace, BETA, km.Conditional(x := design(n), km.Continuous()))
+        assert_allclose(km.information(k), x.T @ x / n, atol=1e-8)
+
+
+@pytest.mark.slow
+def test_a_fault_at_one_covariate_of_many_is_found():
+    def log_density(beta, point):
+        return jnp.where(point[0][1] == 7, point[1] * beta[0], gamma(beta, point))
+
+    x = design(41)
+    x[18, 1] = 7
+    k = km.Fisher(log_density, BETA, km.Conditional(x, km.Continuous(0)))
+    assert "not converged" in km.diagnose(k).problem
+
+
+@pytest.mark.slow
+def test_a_spike_at_some_covariates_is_not_taken_for_a_dropped_constant():
+    def log_density(mean, point):
+        bulk, spike = -((point[1] - mean) ** 2) / 2, -(((point[1] - 0.7) / 1e-3) ** 2) / 2
+        return jnp.logaddexp(bulk, jnp.where(point[0] > 0, spike + jnp.log(1e3), -jnp.inf))
+
+    for x, expected in ([0.0, 1.0], 0.75), ([1.0, 1.0], 0.5):
+        k = km.Fisher(log_density, 0.0, km.Conditional(x, km.Continuous()))
+        assert km.diagnose(k).mass == pytest.approx(2 * np.sqrt(2 * np.pi))
+        assert_allclose(km.information(k), expected, atol=2e-3)
+
+
+def test_a_kernel_that_is_kept_follows_the_precision_and_its_leaves():
+    k = km.Fisher(lambda rate, x: stats.poisson.logpmf(x, rate), 3.0, km.Counts())
+    k = jax.tree.map(lambda x: np.array(x, float), k)
+    with jax.enable_x64(False):
+        assert km.information(k).dtype == np.float32
+    assert_allclose(km.information(k), 1 / 3, rtol=1e-13)
+    k.theta[...] = 4
+    assert_allclose(km.information(k), 1 / 4, rtol=1e-13)

@@ -86,3 +86,81 @@ def test_diagnose_without_an_integral():
     assert km.diagnose(km.Fisher(normal, 0.0, km.Known(1.0))).mass is None
     with pytest.raises(TypeError, match="holds none"):
         km.diagnose(km.Linear())
+
+
+def chosen_logit(logit, y):
+    return jax.nn.log_sigmoid(jnp.where(y == 1, logit, -logit))
+
+
+def test_nan_is_not_taken_for_a_listed_value(float32):
+    k = km.Fisher(chosen_logit, 0.3, km.Finite([0, 1]))
+    with pytest.raises(ValueError, match=r"row 2 lies outside the support Finite"):
+        km.gram(k, [0, 1, np.nan])
+    assert np.isnan(jax.jit(km.diag)(k, np.array([0, 1, np.nan]))).tolist() == [False, False, True]
+
+
+@pytest.mark.slow
+def test_nan_is_not_taken_for_a_censored_value(float32):
+    def log_density(rate, y):
+        return jnp.where(y < 2, jnp.log(rate), 0) - rate * jnp.where(y < 2, y, 2)
+
+    k = km.Fisher(log_density, 0.5, km.Continuous(0, 2) + km.Finite([2]))
+    with pytest.raises(ValueError, match="row 1 lies outside"):
+        km.gram(k, [1, np.nan])
+
+
+def inflated(place, mean, x):
+    return jnp.where(x == place, jnp.log(0.3), jnp.log(0.7) + stats.norm.logpdf(x, mean))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", [0.0, 1.0, -999.0])
+def test_an_atom_inside_the_interval_must_be_declared(float32, place):
+    kernel = lambda support: km.Fisher(Partial(inflated, place), 0.4, support)
+    with pytest.raises(ValueError, match=rf"km.Continuous\(...\) \+ km.Finite\(\[{place:g}\]\)"):
+        km.information(kernel(km.Continuous()))
+    assert_allclose(km.information(kernel(km.Continuous() + km.Finite([place]))), 0.7, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_rare_event_that_carries_a_parameter(float32):
+    def kernel(p, seed):
+        sampler = lambda key, logit: jax.random.bernoulli(key, jax.nn.sigmoid(logit))
+        source = km.Sampled(sampler, jax.random.key(seed))
+        return km.Fisher(chosen_logit, np.log(p / (1 - p)), source)
+
+    assert km.diagnose(kernel(0.01, 0)).error == pytest.approx(0.1, rel=0.2)
+    for seed in range(3):
+        with pytest.raises(ValueError, match="rare"):
+            km.information(kernel(4e-4, seed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("far", [600.0, 20_000.0])
+def test_a_second_mode_beyond_the_listed_counts(float32, far):
+    def log_density(far, slope, point):
+        count = jnp.logaddexp(*(stats.poisson.logpmf(point[0], rate) for rate in (3.0, far)))
+        return count + stats.norm.logpdf(point[1], slope * point[0])
+
+    k = km.Fisher(Partial(log_density, far), 0.1, (km.Counts(), km.Continuous()))
+    with pytest.raises(ValueError, match="counts are summed only up to 255"):
+        km.information(k)
+
+
+@pytest.mark.parametrize(
+    "support",
+    [
+        km.Continuous(0),
+        pytest.param(km.Continuous(0, 3) + km.Finite([3]), marks=pytest.mark.slow),
+    ],
+)
+def test_a_sound_kernel_raises_no_alarm_under_debug_nans(float32, support):
+    limit = np.inf if isinstance(support, km.Continuous) else 3.0
+    log_density = lambda rate, x: jnp.where(x < limit, jnp.log(rate), 0) - rate * x
+    k, expected = km.Fisher(log_density, 2.0, support), 1 / -np.expm1(-2 * limit)
+    with jax.debug_nans(True):
+        assert_allclose(km.gram(k, [1.0]), expected, rtol=1e-5)
+        assert km.diagnose(k).problem is None
+        if limit == 3:
+            assert_allclose(jax.jit(km.gram)(k, np.ones(1)), expected, rtol=1e-5)
+            assert np.isfinite(jax.grad(lambda k: k(1.0, 1.0))(k).theta)
