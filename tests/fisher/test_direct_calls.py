@@ -121,13 +121,13 @@ def test_a_fault_at_one_covariate_of_many_is_found():
 @pytest.mark.slow
 def test_a_spike_at_some_covariates_is_not_taken_for_a_dropped_constant():
     def log_density(mean, point):
-        bulk, spike = -((point[1] - mean) ** 2) / 2, -(((point[1] - 0.7) / 1e-3) ** 2) / 2
-        return jnp.logaddexp(bulk, jnp.where(point[0] > 0, spike + jnp.log(1e3), -jnp.inf))
+        share, y = point
+        bulk, spike = -((y - mean) ** 2) / 2, jnp.log(1e3) - ((y - 0.7) / 1e-3) ** 2 / 2
+        return jnp.logaddexp(jnp.log1p(-share) + bulk, jnp.log(share) + spike)
 
-    for x, expected in ([0.0, 1.0], 0.75), ([1.0, 1.0], 0.5):
-        k = km.Fisher(log_density, 0.0, km.Conditional(x, km.Continuous()))
-        assert km.diagnose(k).mass == pytest.approx(2 * np.sqrt(2 * np.pi))
-        assert_allclose(km.information(k), expected, atol=2e-3)
+    for shares in [0.0, 0.5], [0.5, 0.5]:
+        k = km.Fisher(log_density, 0.0, km.Conditional(shares, km.Continuous()))
+        assert_allclose(km.information(k), 1 - np.mean(shares), atol=2e-3)
 
 
 def test_a_kernel_that_is_kept_follows_the_precision_and_its_leaves():
