@@ -51,6 +51,9 @@ class Posterior(eqx.Module):
     fitted: Wide[Fitted]
     method: Iterative | None = eqx.field(static=True)
 
+    # Hashing by identity lets `jax.jit(posterior.mean)` cache on a posterior that holds arrays.
+    __hash__ = object.__hash__
+
     def _predict(self, result: Callable[..., Array], X: Any, *more: Any) -> Array:
         model = self.kernel.value, self.prior_mean.value, self.fitted
         return _predict(*model, as_batch(X), result, more, self.method)
