@@ -25,7 +25,8 @@ from kmjax.kernel import Kernel, WithSetUp, as_kernel, on_float64_plans, on_plan
 from kmjax.kernels.bags import OverBags
 from kmjax.kernels.seals import Seal, seal_field, sealed
 from kmjax.ops.dense import features
-from kmjax.ops.solving import checked_noise, factor_greedily
+from kmjax.ops.pivoting import factor_greedily
+from kmjax.ops.solving import checked_noise
 from kmjax.params.domains import number as as_number
 from kmjax.params.domains import reference, unwrap
 from kmjax.params.printing import call

@@ -14,12 +14,13 @@ from kmjax._runtime.checks import require, require_finite
 from kmjax._runtime.devices import gathered
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.precision import USE_X64, epsilon, is_single
-from kmjax._runtime.tiling import count, take
+from kmjax._runtime.tiling import count
 from kmjax._runtime.transforms import detached
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.labels import require_same_index
 from kmjax.data.points import vectors
 from kmjax.kernel import Kernel, as_kernel, on_plans
+from kmjax.ops.pivoting import factor_greedily
 from kmjax.ops.products import as_columns, multiply, shaped_like
 from kmjax.params.domains import number, require_domains, unwrap
 from kmjax.plans.base import Embedding, Plan
@@ -52,18 +53,6 @@ class Iterative:
                 raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
         if self.tolerance is not None and not 0 < self.tolerance < 1:
             raise ValueError(f"tolerance must lie between 0 and 1, got {self.tolerance}.")
-
-
-def factor_greedily(
-    plan: Plan, A: Embedding, rank: int, noise: Array | float = 0.0
-) -> tuple[Array, Array, Array]:
-    """The pivoted Cholesky factor of a plan on an embedded batch, with `noise` in its pivots."""
-    rank = min(rank, count(A))
-    # The factor, and the copy and the basis of its singular value decomposition.
-    require_memory((rank, count(A)), "The low-rank factor", "Lower the rank.", copies=3)
-    plan, A = detached((plan, A))
-    column = lambda pivot: plan.block(take(A, pivot[None]), A)[0]
-    return krylov.pivoted_cholesky(column, plan.diagonal(A) + noise, rank)
 
 
 def masked(noise: Array) -> tuple[Array, Array]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 from sklearn.gaussian_process import kernels
 
 import kmjax as km
@@ -30,3 +31,27 @@ def test_beyond_the_rank_a_noise_decides(float32):
         km.choose(km.Linear(), X, 8)
     with pytest.raises(ValueError, match="26 of 25"):
         km.choose(km.Linear(), X, 26)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dim", "noise"), [(1, 1e-3), (6, 0.0)])
+def test_many_points_give_the_same_choice(dim, noise):
+    X = np.random.default_rng(1).normal(size=(6000, dim))
+    kernel, chosen = kernels.RBF(2.0) + kernels.DotProduct(0), []
+    for _ in range(70):
+        cross = np.exp(-cdist(X[chosen], X, "sqeuclidean") / 8) + X[chosen] @ X.T
+        solved = np.linalg.solve(cross[:, chosen] + noise * np.eye(len(chosen)), cross)
+        left = kernel.diag(X) - np.sum(cross * solved, axis=0)
+        left[chosen] = -np.inf
+        chosen.append(left.argmax())
+    assert km.choose(km.RBF(2.0) + km.Linear(), X, 70, noise).tolist() == chosen
+
+
+@pytest.mark.slow
+def test_many_points_beyond_the_rank(float32):
+    X = np.random.default_rng(1).normal(size=(6000, 2))
+    k, b = (km.Linear() + 1.0) ** 2, np.sin(X[:, 0])
+    np.testing.assert_allclose(km.diag(km.nystrom(k, X, 50), X), km.diag(k, X), rtol=1e-3)
+    # A preconditioner that holds the whole kernel leaves almost nothing to the iteration.
+    x = km.solve(km.RBF(2.0), X, b, 1.0, method=km.Iterative(max_steps=3, rank=100))
+    np.testing.assert_allclose(km.matvec(km.RBF(2.0), X, x) + x, b, atol=1e-3)
