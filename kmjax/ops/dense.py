@@ -15,7 +15,7 @@ from kmjax._runtime.devices import gathered, spread_over
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.operations import operation
 from kmjax._runtime.precision import float_type
-from kmjax._runtime.tiling import count, take
+from kmjax._runtime.tiling import count, has_symbolic_count, map_any_count, take
 from kmjax._runtime.transforms import safe_sqrt
 from kmjax.data.batches import Batch, as_batch, as_batches
 from kmjax.data.streams import Stream, gather
@@ -40,7 +40,10 @@ def gram(k: Kernel, X: Any, Y: Any = None, *, mesh: Mesh | None = None) -> Array
         if isinstance(X, Stream) and Y is not None and Y is not X:
             Y = as_batch(Y)
             return gram_by_parts(set_up(k), X, Y, mesh)
-        X, Y = dense_batches(*((gather(X), None) if isinstance(X, Stream) else (X, Y)))
+        X, Y = as_batches(*((gather(X), None) if isinstance(X, Stream) else (X, Y)))
+        if has_symbolic_count(X) or has_symbolic_count(Y):
+            return _exported_gram(set_up(k), X, X if Y is None else Y)
+        X, Y = dense_batches(X, Y)
         if (host := host_plan(k := set_up(k))).queries:
             return gram_by_parts(k, X, X if Y is None else Y, mesh)
         if (F := host.features(X)) is not None:
@@ -48,6 +51,10 @@ def gram(k: Kernel, X: Any, Y: Any = None, *, mesh: Mesh | None = None) -> Array
             if G is not None:
                 return _row_products(F.astype(float_type()), G.astype(float_type()))
         return _gram(k, X, Y, mesh=mesh)
+
+
+def _exported_gram(k: Kernel, X: Batch, Y: Batch) -> Array:
+    return map_any_count(lambda X: map_any_count(lambda Y: _gram(k, Y, X), Y).T, X)
 
 
 @checked
@@ -59,6 +66,8 @@ def diag(k: Kernel, X: Any, *, mesh: Mesh | None = None) -> Array:
     k, X, pieces = as_kernel(k), X if isinstance(X, Stream) else as_batch(X), []
     with spread_over(mesh):
         host = host_plan(k := set_up(k))
+        if not isinstance(X, Stream) and has_symbolic_count(X):
+            return map_any_count(lambda X: _diag(k, X), X)
         for part in parts_of(X, "points"):
             with part.named_in_errors():
                 if host.diagonal:
@@ -74,9 +83,9 @@ def diag(k: Kernel, X: Any, *, mesh: Mesh | None = None) -> Array:
 @checked
 def features(k: Kernel, X: Any) -> Array:
     """The (n, m) matrix `F` with `F @ F.T == gram(k, X)`, for a kernel with m features."""
-    X = as_batch(X)
-    F = host_plan(k := set_up(as_kernel(k))).features(X)
-    return _features(k, X) if F is None else _as_result(F)
+    X, k = as_batch(X), set_up(as_kernel(k))
+    F = None if has_symbolic_count(X) else host_plan(k).features(X)
+    return map_any_count(lambda X: _features(k, X), X) if F is None else _as_result(F)
 
 
 def distance(k: Kernel, X: Any, Y: Any = None) -> Array:
