@@ -11,8 +11,9 @@ from jax import Array
 from kmjax._linalg.krylov import Preconditioner
 from kmjax._runtime.checks import require
 from kmjax._runtime.tiling import count, map_tiles
+from kmjax.gp.coefficients import OnFeatures, OnPoints
 from kmjax.gp.inducing import Inducing, Summary, summarise
-from kmjax.gp.laplace import LaplaceApproximation, OnFeatures, OnPoints
+from kmjax.gp.laplace import LaplaceApproximation
 from kmjax.gp.observations import Observations, finite_means, residuals
 from kmjax.gp.predictors import Predictor
 from kmjax.gp.systems import TOLERANCE, Dense, Features, LinearSystem, System, embed_finite

@@ -13,7 +13,7 @@ from kmjax._runtime.checks import checked
 from kmjax._runtime.holding import Held, require_key
 from kmjax._runtime.limits import positive_integer
 from kmjax._runtime.precision import Wide, with_all_digits
-from kmjax._runtime.tiling import take
+from kmjax._runtime.tiling import map_any_count, take
 from kmjax._runtime.transforms import is_traced
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.labels import require_same_index
@@ -58,13 +58,17 @@ class Posterior(eqx.Module):
         model = self.kernel.value, self.prior_mean.value, self.fitted
         return _predict(*model, as_batch(X), result, more, self.method)
 
+    def _at_each(self, result: Callable[..., Array], X: Any, *more: Any) -> Array:
+        """`_predict` for a result that treats each point alone, and so exports for any number."""
+        return map_any_count(lambda X: self._predict(result, X, *more), as_batch(X))
+
     def mean(self, X: Any) -> Array:
         """The mean at each point: shape (m,), or (m, c) for c columns of `y` or c outputs."""
-        return self._predict(Prediction.mean, X)
+        return self._at_each(Prediction.mean, X)
 
     def variance(self, X: Any) -> Array:
         """The variance at each point: shape (m,), or (m, c) for a likelihood with c outputs."""
-        return self._predict(Prediction.variance, X, self.likelihood.value)
+        return self._at_each(Prediction.variance, X, self.likelihood.value)
 
     def covariance(self, X: Any) -> Array:
         """The covariance between the points: (m, m), or (m, c, m, c) for such a likelihood."""
@@ -111,9 +115,7 @@ class Classifier(Posterior):
         Without `average` they are taken at its mode. That is better calibrated where the classes
         are nearly separable, since Laplace's method is too uncertain there.
         """
-        return self._predict(
-            Prediction.probabilities, X, self.likelihood.value, np.asarray(average)
-        )
+        return self._at_each(Prediction.probabilities, X, self.likelihood.value, np.array(average))
 
     def predict(self, X: Any) -> Any:
         """The most probable label at each point. Under `jit`, the labels must be numbers."""

@@ -110,10 +110,8 @@ def store_posterior(archive: Archive, name: str, posterior: Posterior, put: Put)
         put_points(archive, f"{name}/observations", fitted.observations)
     elif np.isfinite(noise := np.asarray(fitted.noise)):
         archive.note(name, noise=float(noise))
-    c = predictor.weights.shape[1]
-    for key, value in _first_values(
-        k, mean, likelihood, fitted.points, fitted.observations, c
-    ).items():
+    X, y, c = fitted.points, fitted.observations, predictor.weights.shape[1]
+    for key, value in _first_values(k, mean, likelihood, X, y, c).items():
         archive.put(f"{name}/{key}", value)
 
 
@@ -153,9 +151,8 @@ def restore_posterior(archive: Archive, name: str, like: Any, get: Get) -> Poste
     batch = lambda key: get_points(archive, f"{name}/{key}", as_batch)
     X, y = batch("points"), batch("observations") if "outputs" in facts else None
     form, quantities = get_form(archive, f"{name}/solution", SOLUTIONS)
-    for key, value in _first_values(
-        k, mean, likelihood, X, y, quantities["weights"].shape[1]
-    ).items():
+    c = quantities["weights"].shape[1]
+    for key, value in _first_values(k, mean, likelihood, X, y, c).items():
         saved = archive.get(f"{name}/{key}")
         if not np.abs(np.asarray(value) - saved).max() <= _SAME_FUNCTION * np.abs(saved).max():
             mismatch(

@@ -253,7 +253,7 @@ def test_a_fisher_kernel_classifies_a_million_points(float32):
     [
         (OUTLYING, {"likelihood": lambda f, y: -5 * jnp.abs(y - f)}, "did not converge"),
         (SIGNAL**2, {"likelihood": lambda f, y: -10 * (y - f**2) ** 2}, "no maximum"),
-        (COUNTS + 1, {"likelihood": lambda f, y: y * jnp.log(f) - f}, "mean=.*row 0"),
+        (COUNTS + 1, {"likelihood": lambda f, y: y * jnp.log(f) - f}, "row 0.*mean="),
         (np.r_[0, np.nan, TWO[2:]], {"likelihood": lambda f, y: jnp.where(y == 1, f, 0)}, "row 1"),
         (THREE + 1, {"likelihood": CASES["softmax"][2], "outputs": 3}, "range"),
         (X, {"likelihood": student}, "one real number"),
