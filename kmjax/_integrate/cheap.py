@@ -47,7 +47,7 @@ class Doubt(Exception):
 class Sheet(NamedTuple):
     """A rule and what it has found, in arrays with a row for each density and a column per node.
 
-    A node without mass repeats the heaviest one, with a log-weight of `-inf`.
+    A node without mass repeats the heaviest one, with a share of 0.
 
     Attributes:
         shares: each node's share of its row's mass.
@@ -56,7 +56,6 @@ class Sheet(NamedTuple):
     """
 
     nodes: Any
-    log_weights: np.ndarray
     log_f: np.ndarray
     probe: np.ndarray
     shares: np.ndarray
@@ -70,7 +69,7 @@ class Sheet(NamedTuple):
 
 
 def summed(
-    nodes: Any, log_weights: np.ndarray, log_f: np.ndarray, probe: np.ndarray, null: np.ndarray
+    nodes: Any, log_weights: Any, log_f: np.ndarray, probe: np.ndarray, null: np.ndarray
 ) -> Sheet:
     """The sheet of these values. Applied to the terms of a sum, the rows of `null` give its error.
 
@@ -88,7 +87,7 @@ def summed(
         )
         nodes, log_f = jax.tree.map(stand_in, (nodes, log_f))
         probe = probe if np.isfinite(probe).all() else stand_in(probe)
-        log_weights, shares = np.where(is_empty, -np.inf, log_weights), shares * ~is_empty
+        shares *= ~is_empty
     factors = shares[:, None] * np.vstack([np.ones(terms.shape[1]), null])
     first, second = factors[:, 1:] @ probe, factors @ probe**2
     moments = np.where(second[:, :1] == 0, 1, second[:, :1])
@@ -98,7 +97,7 @@ def summed(
     none: Any = np.zeros(1 + probe.shape[2])
     scales = np.sqrt(second[:, 0].mean(axis=0))
     figures = Rule(none[:0], none[:0], log_masses[0], scales, none + error, none, none[0])
-    return Sheet(nodes, log_weights, log_f, probe, shares, log_masses, figures)
+    return Sheet(nodes, log_f, probe, shares, log_masses, figures)
 
 
 def _heights(log_f: np.ndarray) -> np.ndarray:
@@ -121,9 +120,7 @@ def count_sheet(evaluate: Evaluate, dtype: Any, rows: int, first: Sheet | None) 
         log_f, probe = evaluate(nodes := np.tile(counts, (rows, 1)))
         log_f, last = _heights(log_f), size * np.eye(1, size, size - 1)
         _require_falling(log_f[0, size - 1 :])
-        sheet = summed(
-            nodes[:, :size], np.zeros((rows, size)), log_f[:, :size], probe[:, :size], last
-        )
+        sheet = summed(nodes[:, :size], 0, log_f[:, :size], probe[:, :size], last)
         if sheet.figures.errors[0] <= _TARGET and sheet.agrees_with(first):
             return sheet
     raise Doubt

@@ -18,7 +18,7 @@ from kmjax._runtime.devices import current_mesh
 from kmjax._runtime.island import on_island
 from kmjax._runtime.precision import callers_type
 from kmjax._runtime.tiling import count
-from kmjax._runtime.transforms import detached
+from kmjax._runtime.transforms import detached, is_traced
 
 T = TypeVar("T")
 
@@ -46,6 +46,14 @@ def is_local(tree: Any) -> bool:
     is_spread = lambda x: isinstance(x, jax.core.Tracer) or len(x.sharding.device_set) > 1
     arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
     return current_mesh() is None and not any(map(is_spread, arrays))
+
+
+def has_values(tree: Any, constant: Any) -> bool:
+    """Whether the host can read `tree`, in a direct call or under a `grad` that reaches it.
+
+    No derivative may reach the tree that is `constant`.
+    """
+    return (is_untransformed() or is_traced(tree)) and is_local((detached(tree), constant))
 
 
 def to_host(tree: T) -> T:

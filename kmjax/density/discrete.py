@@ -98,7 +98,7 @@ class Finite(Atoms, Joinable):
         nodes = jax.tree.map(lambda x: np.broadcast_to(x, (f.rows, *x.shape)), values)
         log_probs, scores = f(nodes)
         no_error = np.zeros((1, count(values)))
-        sheet = cheap.summed(nodes, np.zeros_like(log_probs), log_probs, scores, no_error)
+        sheet = cheap.summed(nodes, 0, log_probs, scores, no_error)
         if not np.isfinite(sheet.figures.errors[0]):
             raise cheap.Doubt
         return sheet._replace(placement=values)

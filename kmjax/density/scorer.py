@@ -11,10 +11,12 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from kmjax._runtime.host import float64_on_host, map_on_host, tile_size
+from kmjax._runtime.host import float64_on_host, host_tiles, map_on_host, tile_size
 from kmjax._runtime.operations import float64_operation, operation_in
-from kmjax._runtime.precision import is_16_bit, with_all_digits
-from kmjax._runtime.tiling import take
+from kmjax._runtime.policy import rows_per_tile
+from kmjax._runtime.precision import Wide, is_16_bit, with_all_digits
+from kmjax._runtime.tiling import count, map_tiles, take
+from kmjax._runtime.transforms import detached
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
 from kmjax.density.model import Model
@@ -80,16 +82,18 @@ class Scorer:
             return compiled(shared, X)
 
     def _tile_size(self, X: Batch) -> int:
-        entries = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(X))
-        return tile_size(self.rows, self.size + entries)
+        return tile_size(self.rows, self.size + _entries(X))
+
+
+def _entries(X: Batch) -> int:
+    return sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(X))
 
 
 @float64_operation
 def _score_tile(model: Model, theta: Any, gain: Any, X: Points, real: Any) -> tuple[Array, Array]:
     """A costly log-density takes its tile in blocks, and stops after the `real` rows."""
-    model, rows = model.at(model.flat()[1](theta)), len(jax.tree.leaves(X)[0])
-    work = _work(jax.make_jaxpr(model.log_prob)(take(X, 0)).jaxpr)
-    if (block := max(_SPARE_WORK >> work.bit_length(), 1)) >= min(rows, 2**10):
+    model, rows = model.at(model.flat()[1](theta)), count(X)
+    if (block := rows_per_block(model, X)) >= min(rows, 2**10):
         return model.scores(X, gain)
 
     def add_block(i: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -99,6 +103,36 @@ def _score_tile(model: Model, theta: Any, gain: Any, X: Points, real: Any) -> tu
 
     blank = jnp.zeros(rows), jnp.zeros((rows, model.size))
     return jax.lax.fori_loop(0, (real + block - 1) // block, add_block, blank)
+
+
+def moving_scores(model: Model, X: Points) -> Wide[tuple[Array, Array]]:
+    """`Scorer.scores` under `grad`, with derivatives from one more program that all points share."""
+    block = len(jax.eval_shape(lambda: _block_shape(detached(model), take(X, slice(1)))))
+    # A costly log-density is not padded, and takes all its points at once.
+    size = count(X) if block < 2**10 else tile_size(count(X), model.size + _entries(X))
+    return _joined([_moving_tile(model, tile) for tile, _ in host_tiles(X, size)], count(X))
+
+
+@float64_operation
+def _block_shape(model: Model, X: Points) -> Array:
+    return jnp.zeros((rows_per_block(model, X), 0))
+
+
+@float64_operation
+def _moving_tile(model: Model, X: Points) -> Wide[tuple[Array, Array]]:
+    return Wide(map_tiles(model.scores, X, rows_per_tile(model.size)))
+
+
+@float64_operation
+def _joined(tiles: list[Wide[T]], total: int) -> Wide[T]:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:total], *tiles)
+
+
+def rows_per_block(model: Model, X: Points) -> int:
+    """How many points like those of `X` are cheap enough to score for nothing: a power of two."""
+    return max(
+        _SPARE_WORK >> _work(jax.make_jaxpr(model.log_prob)(take(X, 0)).jaxpr).bit_length(), 1
+    )
 
 
 def _work(program: Jaxpr) -> int:

@@ -85,14 +85,14 @@ class Portions(NamedTuple):
     """A measure on the host, in parts that each fit in memory.
 
     Attributes:
+        scorer: the model on the host.
         sample: a part from all over, for the checks. Its weights sum to 1.
         parts: the parts of the whole, which are made as they are read.
-        located: gives nodes for `Source.measure`, which has the derivatives.
     """
 
+    scorer: Scorer
     sample: Measure
     parts: Iterable[Measure]
-    located: Callable[[], Located]
 
 
 class Source(eqx.Module):
@@ -106,7 +106,7 @@ class Source(eqx.Module):
         """The points over which the information is a mean, differentiable in theta."""
         raise NotImplementedError
 
-    def portions(self, model: Model, cheaply: bool) -> tuple[Scorer, Portions] | None:
+    def portions(self, model: Model, cheaply: bool) -> Portions | None:
         """The measure of a concrete model on the host, or None if this source has none.
 
         With `cheaply` it takes a cheap rule, and it or its parts may raise `Doubt`.

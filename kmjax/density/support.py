@@ -15,7 +15,7 @@ from kmjax._integrate.refinement import Rule
 from kmjax._runtime.holding import PyTree, decode
 from kmjax._runtime.host import to_host
 from kmjax._runtime.operations import float64_operation
-from kmjax._runtime.precision import Wide, in_working_precision, to_device
+from kmjax._runtime.precision import Wide, in_working_precision
 from kmjax._runtime.tiling import count, take
 from kmjax._tracing.thresholds import on_thresholds
 from kmjax.data.batches import Batch
@@ -195,25 +195,15 @@ class Support(Source):
         tile = lambda i: (take(nodes, i), weights[i])
         return Measure(len(weights), tile, "exact", 1, figures.log_mass, figures, self)
 
-    def portions(self, model: Model, cheaply: bool) -> tuple[Scorer, Portions]:
+    def portions(self, model: Model, cheaply: bool) -> Portions:
+        f = HostIntegrand(Scorer(model, self.num_points() or 0))
         if cheaply:
-            f = HostIntegrand(Scorer(model, self.num_points() or 0))
-            sheet = self.sheet(f, None)
-            measure, located = f.measure_of_sheet(self, sheet), lambda: placed(self, sheet, 0)
+            measure = f.measure_of_sheet(self, self.sheet(f, None))
         else:
-            nodes = self.locate(model)
-            f = HostIntegrand(Scorer(model, self.length(nodes)))
-            found, rule = to_host(_listed(self, model, nodes))
-            measure, located = f.measure(self, found, rule, f(found.nodes)), lambda: nodes
-        return f.scorer, Portions(measure, [measure], located)
-
-
-def placed(support: Support, sheet: Sheet, rows: Any) -> Located:
-    """What `locate` would give, from these `rows` of a cheap rule."""
-    if support.num_points():
-        return None
-    layout = take((sheet.nodes, sheet.log_weights), rows)
-    return Wide(jax.tree.map(to_device, Placement(layout, sheet.figures, sheet.shares.shape[1])))
+            found, rule = to_host(_listed(self, model, self.locate(model)))
+            f = HostIntegrand(Scorer(model, found.weights.size))
+            measure = f.measure(self, found, rule, f(found.nodes))
+        return Portions(f.scorer, measure, [measure])
 
 
 def listing(measure: Measure, outcomes: Callable[[Points], Points]) -> tuple[Weighed, Rule | None]:

@@ -15,12 +15,12 @@ class HostPlan(NamedTuple):
     """What the host does in place of the compiled plan of a kernel that stands alone.
 
     Attributes:
-        features: gives those of a batch in float64, or None to leave that batch to the plan.
+        features: gives those of a batch, or None to leave that batch to the plan.
         queries: `Plan.queries`, if only the host can prepare them.
         diagonal: `k(x, x)` for each point, likewise.
     """
 
-    features: Callable[[Batch], np.ndarray | None] = lambda _: None
+    features: Callable[[Batch], np.ndarray | Array | None] = lambda _: None
     queries: Callable[[Batch], Any] | None = None
     diagonal: Callable[[Batch], Array] | None = None
 

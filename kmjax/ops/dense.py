@@ -73,7 +73,7 @@ def diag(k: Kernel, X: Any, *, mesh: Mesh | None = None) -> Array:
                 if host.diagonal:
                     piece = host.diagonal(take(part.batch, slice(part.length)))
                 elif (F := host.features(part.batch)) is not None:
-                    piece = _as_result(np.sum(F * F, axis=1))
+                    piece = _as_result((F * F).sum(axis=1))
                 else:
                     piece = gathered(_diag(k, part.batch, mesh=mesh), mesh)
             pieces.append(piece if len(piece) == part.length else piece[: part.length])
@@ -104,7 +104,7 @@ def dense_batches(X: Any, Y: Any, copies: int = 1) -> tuple[Batch, Batch | None]
     return X, Y
 
 
-def _as_result(x: np.ndarray) -> Array:
+def _as_result(x: np.ndarray | Array) -> Array:
     return jax.device_put(x.astype(float_type()))
 
 

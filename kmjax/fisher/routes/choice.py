@@ -41,12 +41,12 @@ class Route(NamedTuple):
     float64: bool
 
 
-def host_route(problem: Problem) -> Route | None:
-    """The route of a concrete problem that the host takes with one compiled scorer, if any."""
+def host_builder(problem: Problem) -> Builder | None:
+    """The builder of a concrete problem that the host takes with one compiled scorer, if any."""
     size, rows = problem.model.size, problem.source.num_points() or 0
     is_plain = problem.structure == "full" and problem.normalized and problem.streamed is None
     if is_plain and size <= SMALL and not problem.model.is_16_bit and rows * size**2 <= _QR_WORK:
-        return Route(ByQR(problem.damped), True)
+        return ByQR(problem.damped)
     return None
 
 

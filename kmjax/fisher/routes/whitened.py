@@ -1,7 +1,5 @@
 """The plan of a Fisher kernel whose features are short enough to hold."""
 
-import dataclasses
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,14 +7,15 @@ import numpy as np
 from jax import Array
 
 from kmjax._runtime.holding import decode
-from kmjax._runtime.host import float64_on_host, is_local, is_untransformed, namespace, to_host
+from kmjax._runtime.host import float64_on_host, has_values, namespace, to_host
+from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Wide, in_float64, in_working_precision
 from kmjax._runtime.tiling import count, map_tiles
-from kmjax._runtime.transforms import detached
+from kmjax._runtime.transforms import detached, is_traced
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
-from kmjax.density.scorer import Scorer
+from kmjax.density.scorer import Scorer, moving_scores
 from kmjax.fisher.checks import require_convergence
 from kmjax.fisher.problem import Problem
 from kmjax.fisher.routes.admission import admit, lies_outside, points_of
@@ -67,25 +66,44 @@ class Whitened(Features):
         metric.require_visible(parts)
         return F * factor[:, None]
 
-    def embed_on_host(self, X: Batch) -> np.ndarray | None:
-        """`embed` in NumPy float64, from the one compiled scorer, so a new batch compiles nothing.
+    def embed_on_host(self, X: Batch) -> np.ndarray | Array | None:
+        """`embed` from the one compiled scorer, so that a new batch compiles nothing.
 
-        It is None under a transformation, and if a point is bad, which `embed` then deals with.
+        A direct call gives NumPy float64. It gives None where values are not concrete, and if a
+        point is bad, which `embed` then deals with.
         """
-        problem = decode(self.problem.value)
+        problem = self.problem.value
         is_plain = not (problem.is_large or problem.centres_each_point or problem.model.is_16_bit)
-        if not (is_plain and count(X) and is_untransformed() and is_local((self, X))):
+        if not (is_plain and has_values(self, constant=(X, problem.source)) and count(X)):
             return None
-        scorer = Scorer(problem.model, count(X))
-        problem = dataclasses.replace(problem, source=problem.source.stand_in())
-        X, outside = scorer.by_tiles(_admitted, problem, X)
+        if (scored := scores_on_host(problem, X)) is None:
+            return None
         metric, centre, _ = to_host(decode(self.information.value))
         with float64_on_host():
-            F, log_probs, finite, parts = _whitened(metric, centre, *scorer.scores(X))
-            if outside.any() or not (finite.all() and np.isfinite(log_probs).all()):
-                return None
+            F, _, _, parts = _whitened(metric, centre, *scored[1:])
             metric.require_visible(parts)
+        if is_traced(self):
+            return _moving_features(self.information, moving_scores(problem.model, scored[0]))
         return np.asarray(F)
+
+
+def scores_on_host(problem: Problem, X: Batch) -> tuple[Points, np.ndarray, np.ndarray] | None:
+    """A user's points, their log-densities and their scores in NumPy, or None if a point is bad."""
+    model, source = decode(detached((problem.model, problem.source)))
+    scorer, plain = (
+        Scorer(model, count(X)),
+        Problem(model, source.stand_in(), None, "full", problem.normalized),
+    )
+    X, outside = scorer.by_tiles(_admitted, plain, X)
+    log_probs, S = scorer.scores(X)
+    is_good = np.isfinite(log_probs).all() and np.isfinite(S).all() and not outside.any()
+    return (X, log_probs, S) if is_good else None
+
+
+@float64_operation
+def _moving_features(information: Wide[Information], scored: Wide[tuple[Array, Array]]) -> Array:
+    metric, centre, _ = in_working_precision(information.value)
+    return _whitened(metric, centre, *scored.value)[0]
 
 
 def _whitened(metric: Metric, centre: Array | None, log_probs: Array, S: Array) -> _Rows:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax._integrate.cheap import Doubt, Sheet
+from kmjax._integrate.cheap import Doubt
 from kmjax._integrate.refinement import Rule
 from kmjax._runtime.holding import Held, pin, release
 from kmjax._runtime.host import to_host
@@ -41,7 +41,6 @@ from kmjax.density.support import (
     Support,
     Weighed,
     listing,
-    placed,
     pooled,
 )
 from kmjax.fisher.sources.sampled import MOST_DRAWS, Sampled, sampled_measure
@@ -188,32 +187,26 @@ class Conditional(FromData):
         farthest = figures.log_mass[jnp.argmax(jnp.abs(figures.log_mass))]
         return Wide(Placement(nodes.layout, total._replace(log_mass=farthest), nodes.length))
 
-    def portions(self, model: Model, cheaply: bool) -> tuple[Scorer, Portions] | None:
+    def portions(self, model: Model, cheaply: bool) -> Portions | None:
         if isinstance(response := self.response, Sampled):
             return None
         if not cheaply:
             return self._adaptive_portions(model, response)
         if isinstance(response, ByRow):
             raise Doubt
-        nodes, sheets = response.num_points() or _CHEAP_NODES, list[Sheet]()
+        nodes = response.num_points() or _CHEAP_NODES
         scorer = Scorer(model, self.total * nodes)
         X = scorer.by_tiles(_covariates, (response, model), self.batch)
         first = response.sheet(HostIntegrand(scorer, take(X, slice(1))), None)
 
         def measure_of(rows: np.ndarray) -> Measure:
             f = HostIntegrand(scorer, take(X, rows))
-            sheets[:] = [response.sheet(f, first)]
-            return f.measure_of_sheet(response, sheets[0])
+            return f.measure_of_sheet(response, response.sheet(f, first))
 
         each = max(rows_per_portion(model) // nodes, 1)
-        located = lambda: (
-            placed(response, sheets[0], slice(None)) if self.total <= each else self.locate(model)
-        )
-        return scorer, Portions(*self.in_portions(measure_of, each), located)
+        return Portions(scorer, *self.in_portions(measure_of, each))
 
-    def _adaptive_portions(
-        self, model: Model, response: Support | ByRow
-    ) -> tuple[Scorer, Portions]:
+    def _adaptive_portions(self, model: Model, response: Support | ByRow) -> Portions:
         """A few covariates at a time, and always as many, so that one compiled rule serves."""
         batch, scorer = to_host(self.batch), Scorer(model, self.total * _PANELS)
         X = scorer.by_tiles(_covariates, (response, model), batch)
@@ -225,7 +218,7 @@ class Conditional(FromData):
             f, found = HostIntegrand(scorer, take(X, rows)), take(found, slice(len(rows)))
             return f.measure(support, found, rule, f(found.nodes))
 
-        return scorer, Portions(*self.in_portions(measure_of, each), lambda: self.locate(model))
+        return Portions(scorer, *self.in_portions(measure_of, each))
 
     def length(self, located: Located) -> int:
         if located is None:

@@ -50,7 +50,7 @@ class Empirical(FromData):
         tile = lambda i: (take(X, i), weights[i] / total)
         return Measure(count(X), tile, "data", draws=None if self.weights is None else total)
 
-    def portions(self, model: Model, cheaply: bool) -> tuple[Scorer, Portions]:
+    def portions(self, model: Model, cheaply: bool) -> Portions:
         scorer = Scorer(model, self.total)
         points = scorer.points(self.batch)
 
@@ -61,4 +61,4 @@ class Empirical(FromData):
 
         sample, parts = self.in_portions(measure_of, rows_per_portion(model))
         draws = None if self.weights is None else to_host(release(self.weights)).sum()
-        return scorer, Portions(sample._replace(draws=draws), parts, lambda: None)
+        return Portions(scorer, sample._replace(draws=draws), parts)
