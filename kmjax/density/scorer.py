@@ -106,7 +106,7 @@ def _score_tile(model: Model, theta: Any, gain: Any, X: Points, real: Any) -> tu
 
 
 def moving_scores(model: Model, X: Points) -> Wide[tuple[Array, Array]]:
-    """`Scorer.scores` under `grad`, with derivatives from one more program that all points share."""
+    """`Scorer.scores` under `grad`, from one more program that all points share."""
     block = len(jax.eval_shape(lambda: _block_shape(detached(model), take(X, slice(1)))))
     # A costly log-density is not padded, and takes all its points at once.
     size = count(X) if block < 2**10 else tile_size(count(X), model.size + _entries(X))

@@ -138,3 +138,26 @@ def test_a_kernel_that_is_kept_follows_the_precision_and_its_leaves():
     assert_allclose(km.information(k), 1 / 3, rtol=1e-13)
     k.theta[...] = 4
     assert_allclose(km.information(k), 1 / 4, rtol=1e-13)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("empirical", [False, True])
+def test_gradients_of_a_weighted_and_damped_regression(precision, empirical):
+    x, y, weights = design(7), np.arange(7) % 3, np.arange(7.0)
+
+    def total(beta, share):
+        source = (
+            km.Empirical((x, y), weights) if empirical else km.Conditional(x, km.Counts(), weights)
+        )
+        k = km.Fisher(poisson, beta, source, damping=km.Relative(share))
+        return km.gram(k, (x, y))[0].sum() + km.diag(k, (x, y))[3]
+
+    def truth(beta, share):
+        rates = jnp.exp(x @ beta)
+        S = x * (y - rates)[:, None]
+        matrix = x.T * weights * ((y - rates) ** 2 if empirical else rates) @ x / weights.sum()
+        K = S @ jnp.linalg.solve(matrix + share * jnp.trace(matrix) / 2 * jnp.eye(2), S.T)
+        return K[0].sum() + K[3, 3]
+
+    found, expected = (jax.grad(f, (0, 1))(jnp.asarray(BETA), 0.1) for f in (total, truth))
+    assert_allclose(np.hstack(found), np.hstack(expected), rtol=precision(1e-4, 1e-10))
