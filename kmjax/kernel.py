@@ -6,17 +6,15 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn, TypeVar
 
-import equinox as eqx
 import jax
 from jax import Array
 from jax.sharding import Mesh
 
 from kmjax._runtime.checks import checked
 from kmjax._runtime.devices import spread_over
-from kmjax._runtime.editions import review
-from kmjax._runtime.holding import Static, nodes
+from kmjax._runtime.holding import Code, Traces
 from kmjax._runtime.operations import float64_operation, operation
-from kmjax._runtime.precision import Unrounded, Wide, in_working_precision, rounded, spelled_out
+from kmjax._runtime.precision import HoldsCode, in_working_precision
 from kmjax.data.batches import Batch, match, single
 from kmjax.params.domains import POSITIVE, check_concrete, hyperparameter, require_domains, unwrap
 from kmjax.params.printing import construction
@@ -28,16 +26,13 @@ T = TypeVar("T")
 _PLAN_METHODS = "prepare", "embed", "block", "diagonal", "features", "profile", "log_profile"
 
 
-class Kernel(eqx.Module):
+class Kernel(HoldsCode):
     """A positive semi-definite function `k(s, t)` of two points, and an immutable pytree.
 
     A subclass declares its hyperparameters as fields and defines `evaluate(self, s, t)`. Fields
     may hold numbers, arrays, marks, functions, kernels and Equinox modules; `positive_field`
     declares one that stays above zero.
     """
-
-    # The editions of the user's classes in this kernel, so that their own `jit` sees a change too.
-    _editions: frozenset[int] = eqx.field(static=True, init=False, repr=False, default=frozenset())
 
     # NumPy numbers on the left of an operator defer to the kernel.
     __array_ufunc__ = None
@@ -58,22 +53,8 @@ class Kernel(eqx.Module):
             )
         if evaluates:
             _hide_functions(self)
+            object.__setattr__(self, "_traces", Traces(cls.evaluate))
         check_concrete(self)
-        own = nodes(self, lambda x: isinstance(x, Kernel) and x is not self)
-        object.__setattr__(self, "_editions", review(own))
-
-    def __deepcopy__(self, memo: Any) -> "Kernel":
-        return self  # A kernel is immutable, and copies of its leaves would forget their digits.
-
-    def __getstate__(self) -> dict[str, Any]:
-        # The digits beside a leaf belong to this process, so a pickle must spell them out.
-        is_whole = lambda x: isinstance(x, Kernel | Wide)
-        return jax.tree.map(spelled_out, vars(self), is_leaf=is_whole)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        restored = lambda x: rounded(x.value) if isinstance(x, Unrounded) else x
-        is_whole = lambda x: isinstance(x, Kernel | Wide)
-        vars(self).update(jax.tree.map(restored, state, is_leaf=is_whole))
 
     def __repr__(self) -> str:
         return construction(self)
@@ -148,7 +129,7 @@ def _hide_functions(k: Kernel) -> None:
     for field in dataclasses.fields(k):
         value = getattr(k, field.name)
         if not field.metadata.get("static") and any(map(callable, jax.tree.leaves(value))):
-            hidden = jax.tree.map(lambda x: Static(x) if callable(x) else x, value)
+            hidden = jax.tree.map(lambda x: Code(x) if callable(x) else x, value)
             object.__setattr__(k, field.name, hidden)
 
 

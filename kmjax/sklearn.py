@@ -20,7 +20,6 @@ from jax import Array
 
 import kmjax as km
 from kmjax._runtime.operations import operation
-from kmjax._runtime.precision import unrounded
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import tangent_only
 from kmjax.data.batches import Batch, Padded, as_batch, as_batches, match
@@ -79,7 +78,7 @@ def _on_host(kernel: Any) -> Any:
     def host(leaf: Leaf) -> Any:
         if not eqx.is_inexact_array(leaf.value):
             return leaf.value
-        value = np.asarray(unrounded(leaf.value))
+        value = np.asarray(leaf.value)
         return _within(value, leaf.domain) if leaf.domain.bounded else value
 
     return jax.tree.unflatten(jax.tree.structure(kernel), map(host, leaves(kernel)))

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 
 import jax
@@ -30,6 +31,27 @@ def release_programs(pytestconfig):
     yield
     if pytestconfig.getoption("--thorough") and next(_tests_run) % TESTS_BETWEEN_RELEASES == 0:
         jax.clear_caches()
+
+
+@pytest.fixture
+def compilations():
+    """Gives a context manager, whose list gets the name of each program that is compiled in it."""
+
+    @contextlib.contextmanager
+    def watch():
+        found = []
+
+        def note(event, duration, **details):
+            if event.endswith("jaxpr_to_mlir_module_duration"):
+                found.append(details.get("fun_name"))
+
+        jax.monitoring.register_event_duration_secs_listener(note)
+        try:
+            yield found
+        finally:
+            jax.monitoring.unregister_event_duration_listener(note)
+
+    return watch
 
 
 @pytest.fixture

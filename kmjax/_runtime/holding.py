@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax._runtime.editions import Stamp, review, stamp
-from kmjax._runtime.precision import float_type, rounded, to_device, unrounded
+from kmjax._runtime.precision import HoldsCode, as_leaf, float_type, holds_code, to_device
+from kmjax._runtime.snapshots import Snapshot
 
 T = TypeVar("T")
 PyTree = Any
@@ -27,20 +27,12 @@ Held = Any  # a tree that `hold` or `pin` has made
 
 
 class Static(eqx.Module):
-    """A leaf that is no array, such as a function, kept in the structure of the tree.
-
-    Its stamp records what it reads, so that holding it again after a change gives a new structure.
-    """
+    """A leaf that is no array, such as a function, kept in the structure of the tree."""
 
     value: Any = eqx.field(static=True)
-    stamp: Stamp | None = eqx.field(static=True, repr=False)
-
-    def __init__(self, value: Any):
-        self.value = value
-        self.stamp = stamp(value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.value(*args, **kwargs)
+        return release(self)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A jitted function, such as jnp.tanh, does not pickle by itself, but its name does.
@@ -48,12 +40,62 @@ class Static(eqx.Module):
             with contextlib.suppress(AttributeError, ImportError, ValueError):
                 name = f"{self.value.__module__}:{self.value.__name__}"
                 if not name.startswith("__main__") and pkgutil.resolve_name(name) is self.value:
-                    return _imported, (name,)
-        return Static, (self.value,)
+                    return _imported, (type(self), name)
+        return type(self), (self.value,)
 
 
-def _imported(name: str) -> Static:
-    return Static(pkgutil.resolve_name(name))
+def _imported(kind: type[Static], name: str) -> Static:
+    return kind(pkgutil.resolve_name(name))
+
+
+class Code(Static):
+    """A callable that is part of a user's function, as it was when it was held."""
+
+    snapshot: Snapshot = eqx.field(static=True, repr=False)
+
+    def __init__(self, value: Any):
+        self.value, self.snapshot = value, Snapshot(value)
+
+
+@jax.tree_util.register_static
+class Traces:
+    """The traces of one function, and the `method` through which it is called, if any.
+
+    Like a snapshot, they take no part in comparisons.
+    """
+
+    def __init__(self, method: Any = None):
+        self.method = Snapshot(method)
+        self.known: dict[Any, Any] = {}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Traces)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"known": {}}
+
+
+class Function(HoldsCode):
+    """A user's function, held as `value`. Inside an operation, call it through `apply`."""
+
+    value: Held
+
+    def __init__(self, value: Held):
+        self.value = value
+        method = None if isinstance(value, Static | Partial) else type(value).__call__
+        self._traces = Traces(method if isinstance(method, types.FunctionType) else None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return release(self.value)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        # The weights of a network stay where users look for them, as in `k.phi.layers`.
+        if name.startswith("_") or name == "value":
+            raise AttributeError(name)
+        return getattr(self.value, name)
 
 
 def is_key(x: Any) -> bool:
@@ -75,6 +117,13 @@ class Pinned:
         if not isinstance(other, Pinned) or hash(self) != hash(other):
             return False
         return self.array is other.array or self._bytes() == other._bytes()
+
+    def __repr__(self) -> str:
+        # JAX prints this where two trees differ here, as when frozen kernels are stacked.
+        return (
+            f"<pinned array {self.array.shape}, which is no leaf. To stack kernels that hold other "
+            "such arrays, build them inside jax.vmap, as in jax.vmap(km.freeze)(stacked)>"
+        )
 
     def _bytes(self) -> bytes:
         with jax.ensure_compile_time_eval():
@@ -107,6 +156,12 @@ class Encoded(eqx.Module):
         return x if self.key_kind is None else jax.random.wrap_key_data(x, impl=self.key_kind)
 
 
+class Derived(eqx.Module):
+    """What set-up work has derived from the rest of a kernel. It is neither trained nor stored."""
+
+    value: Any
+
+
 class Partial(eqx.Module):
     """`functools.partial` as a pytree, so that the bound arrays can be traced."""
 
@@ -118,46 +173,37 @@ class Partial(eqx.Module):
         return self.function(*self.args, *args, **self.keywords, **keywords)
 
 
-def hold(tree: PyTree, convert: Callable[[Any], Array] = rounded) -> Held:
+def hold(tree: PyTree, convert: Callable[[Any], Any] = as_leaf) -> Held:
     """`tree` with its floats as its only leaves. Python integers and booleans are static."""
-    return _hide(tree, convert)
+    return _hide(tree, convert, Static)
 
 
 def pin(tree: PyTree) -> Held:
     """`hold` for reference data, whose floats are no leaves either, unless they are traced."""
-    return _hide(tree, lambda x: x if isinstance(x, jax.core.Tracer) else Pinned(unrounded(x)))
+    return _hide(tree, _pinned, Static)
 
 
-def _hide(tree: PyTree, hide_floats: Callable[[Any], Any]) -> Held:
+def _pinned(x: Any) -> Any:
+    return x if isinstance(x, jax.core.Tracer) else Pinned(x)
+
+
+def _hide(tree: PyTree, hide_floats: Callable[[Any], Any], hide_callable: type[Static]) -> Held:
     def leaf(x: Any) -> Any:
         if isinstance(x, functools.partial):
-            return _hide(Partial(x.func, x.args, x.keywords), hide_floats)
+            return walk(Partial(x.func, x.args, x.keywords))
         if isinstance(x, types.MethodType) and not jax.tree_util.all_leaves([x.__self__]):
-            return _hide(Partial(x.__func__, (x.__self__,), {}), hide_floats)
+            return walk(Partial(x.__func__, (x.__self__,), {}))
         if not (isinstance(x, float | Array) or hasattr(x, "__array__")):
-            return Static(x)
+            return hide_callable(x) if callable(x) else Static(x)
         x = x if isinstance(x, Array) else np.asarray(x)
         if jnp.issubdtype(x.dtype, jnp.floating):
             return hide_floats(x)
         return Encoded(x) if isinstance(x, jax.core.Tracer) else Pinned(x)
 
-    held = jax.tree.map(leaf, tree, is_leaf=lambda x: isinstance(x, functools.partial))
-    review(nodes(held))
-    return held
+    def walk(tree: PyTree) -> Held:
+        return jax.tree.map(leaf, tree, is_leaf=lambda x: isinstance(x, functools.partial))
 
-
-def nodes(tree: Held, is_whole: Callable[[Any], bool] = lambda _: False) -> list[Any]:
-    """The nodes and leaves of `tree`, without each `Static` and each node that `is_whole`."""
-    found = []
-
-    def visit(x: Any) -> bool:
-        if isinstance(x, Static) or is_whole(x):
-            return True
-        found.append(x)
-        return False
-
-    jax.tree.leaves(tree, is_leaf=visit)
-    return found
+    return walk(tree)
 
 
 def require_function(fn: T, name: str) -> T:
@@ -169,14 +215,18 @@ def require_function(fn: T, name: str) -> T:
     return fn
 
 
-def hold_function(fn: Callable[..., Any], name: str) -> Held:
+def hold_function(fn: Callable[..., Any], name: str) -> Function:
     """`hold` for the argument `name`, a function whose arrays are hyperparameters."""
-    return hold(require_function(fn, name))
+    return _function(_hide(require_function(fn, name), as_leaf, Code))
 
 
-def pin_function(fn: Callable[..., Any], name: str) -> Held:
+def pin_function(fn: Callable[..., Any], name: str) -> Function:
     """`pin` for the argument `name`, a function whose arrays are reference data."""
-    return pin(require_function(fn, name))
+    return _function(_hide(require_function(fn, name), _pinned, Code))
+
+
+def _function(held: Held) -> Function:
+    return held if isinstance(held, Function) else Function(held)
 
 
 def require_key(key: Array) -> Array:
@@ -186,20 +236,22 @@ def require_key(key: Array) -> Array:
     return key
 
 
-def _reveal(tree: Held, kinds: Any) -> PyTree:
-    def leaf(x: Any) -> Any:
-        if not isinstance(x, kinds):
-            return x
-        return x.decode() if isinstance(x, Encoded) else x.array if type(x) is Pinned else x.value
-
-    return jax.tree.map(leaf, tree, is_leaf=lambda x: isinstance(x, kinds))
+def _array(x: Any) -> Any:
+    return x.decode() if isinstance(x, Encoded) else x.array if isinstance(x, Pinned) else x
 
 
 def decode(tree: Held) -> Held:
     """`tree` with its hidden arrays as leaves again. Its functions stay hidden."""
-    return _reveal(tree, Pinned | Encoded)
+    return jax.tree.map(_array, tree, is_leaf=lambda x: isinstance(x, Pinned | Encoded))
 
 
 def release(tree: Held) -> PyTree:
-    """The tree that `hold` or `pin` was given."""
-    return _reveal(tree, Pinned | Encoded | Static)
+    """The tree that `hold` or `pin` was given. A `Function` in it stays one, and is callable."""
+
+    def leaf(x: Any) -> Any:
+        if isinstance(x, Static):
+            return x.snapshot.function() if isinstance(x, Code) else x.value
+        return decode(x) if holds_code(x) else _array(x)
+
+    is_whole = lambda x: isinstance(x, Pinned | Encoded | Static) or holds_code(x)
+    return jax.tree.map(leaf, tree, is_leaf=is_whole)

@@ -8,23 +8,33 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from kmjax._runtime.checks import Check, checked, collect, report
+from kmjax._runtime.checks import checked, collect, report
 from kmjax._runtime.devices import run_on_mesh
-from kmjax._runtime.editions import keyed_on, retire_if_stale, review
-from kmjax._runtime.holding import Pinned, Static, decode, nodes
+from kmjax._runtime.holding import Pinned, decode
 from kmjax._runtime.limits import require_memory
-from kmjax._runtime.precision import in_float64, in_working_precision, with_all_digits
+from kmjax._runtime.precision import (
+    callers_type,
+    float_type,
+    holds_code,
+    in_float64,
+    in_working_precision,
+    with_all_digits,
+)
+from kmjax._runtime.slots import occasion, with_slots
 from kmjax._runtime.transforms import concrete
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# The name of an operation in a trace starts with this.
+NAME_PREFIX = "kmjax_"
 
 
 def operation(fn: Callable[P, T]) -> Callable[P, T]:
     """Compile `fn` once per structure and shape, with full-precision matmuls and `require`.
 
     Arrays and floats in the arguments are traced, in the working precision, and so are the arrays
-    that `holding` has hidden. All else is static.
+    that `holding` has hidden. A user's function counts by its traces, and all else is static.
     """
 
     def convert(*args: Any, **kwargs: Any) -> T:
@@ -45,45 +55,42 @@ def operation_in(float64: bool, fn: Callable[P, T]) -> Callable[P, T]:
     return float64_operation(fn) if float64 else operation(fn)
 
 
-def _note_changes(tree: Any) -> None:
-    """Before `tree` is traced, record which of its code has changed since it was held."""
-    review(nodes(tree))
-    for x in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Static)):
-        if isinstance(x, Static):
-            retire_if_stale(x.value, x.stamp)
-
-
 def _compiled(fn: Callable[..., T], name: str, admit: Callable[[Any], Any]) -> Callable[..., T]:
     def run(traced: list[Any], static: tuple[Any, ...], structure: Any) -> Any:
         leaves = [s if t is None else t for t, s in zip(traced, static, strict=True)]
         args, kwargs = decode(jax.tree.unflatten(structure, leaves))
-        _note_changes((args, kwargs))
         with jax.default_matmul_precision("highest"):
             result, checks = collect(lambda: fn(*args, **kwargs))
         for x in filter(eqx.is_inexact_array, jax.tree.leaves(result)):
             require_memory(x.shape, "The result", "Work on fewer points at a time.", dtype=x.dtype)
         return result, checks, jnp.array([check.ok for check in checks], bool).all()
 
-    run.__name__ = name
+    run.__name__ = NAME_PREFIX + name
     compiled = jax.jit(run, static_argnums=(1, 2))
 
-    @checked
-    def call(*args: Any, **kwargs: Any) -> T:
-        checks: list[Check]
-        others: list[Any] = []
-        held: list[Static] = []
-
-        def is_pinned(x: Any) -> bool:
-            (held if type(x) is Static else others).append(x)
-            return type(x) is Pinned
-
-        leaves, structure = jax.tree.flatten((args, kwargs), is_pinned)
+    def on_leaves(leaves: list[Any], structure: Any) -> Any:
         leaves = [leaf.array if isinstance(leaf, Pinned) else leaf for leaf in leaves]
         is_traced = [eqx.is_array(leaf) or isinstance(leaf, float) for leaf in leaves]
         traced = [admit(x) if flag else None for x, flag in zip(leaves, is_traced, strict=True)]
         static = tuple(None if flag else x for x, flag in zip(leaves, is_traced, strict=True))
-        with keyed_on(others, (x.stamp for x in held)):
-            result, checks, ok = run_on_mesh(lambda xs: compiled(xs, static, structure), traced)
+        return run_on_mesh(lambda xs: compiled(xs, static, structure), traced)
+
+    def on_arguments(arguments: Any) -> Any:
+        is_pinned = lambda x: type(x) is Pinned
+        leaves, structure = jax.tree.flatten(arguments, lambda x: is_pinned(x) or holds_code(x))
+        if not any(map(holds_code, leaves)):
+            return on_leaves(leaves, structure)
+
+        def slotted(leaves: list[Any]) -> Any:
+            return on_leaves(*jax.tree.flatten(jax.tree.unflatten(structure, leaves), is_pinned))
+
+        return with_slots(slotted, leaves, (run, structure, float_type(), callers_type()))
+
+    @checked
+    def call(*args: Any, **kwargs: Any) -> T:
+        # An operation is keyed on its own functions, also inside the trace of another function.
+        with occasion(0):
+            result, checks, ok = on_arguments((args, kwargs))
         # One flag stands for all, so that a sound call costs one read from the device.
         if checks and not concrete(ok):
             report(checks)

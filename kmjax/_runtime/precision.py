@@ -5,14 +5,12 @@ the scores of large networks. Work that is small and delicate goes through `in_f
 raises the working precision for that stretch alone. No global setting changes.
 
 Three things carry float64 digits through a float32 program to such a stretch: `Wide` for points
-and for the results of earlier stretches, `holding.Pinned` for reference data, and `rounded` for
+and for the results of earlier stretches, `holding.Pinned` for reference data, and NumPy leaves for
 hyperparameters.
 """
 
 import contextlib
-import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -24,6 +22,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kmjax._runtime.checks import collect, report
+from kmjax._runtime.devices import default_device
 from kmjax._runtime.island import island, on_island
 from kmjax._runtime.transforms import is_traced
 
@@ -33,8 +32,6 @@ T = TypeVar("T")
 USE_X64 = 'Turn on float64 with jax.config.update("jax_enable_x64", True)'
 # A hyperparameter with more entries than this is a weight matrix, which is bulk data.
 _FEW_ENTRIES = 2**16
-
-_unrounded: dict[int, np.ndarray] = {}
 
 
 def float_type() -> np.dtype:
@@ -82,40 +79,18 @@ def rounded_to(x: Array, dtype: Any) -> Array:
     return jax.lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
 
 
-def rounded(x: Any) -> Array:
-    """`floats(x)` for a hyperparameter. `unrounded` gives back the digits that it loses.
+def as_leaf(x: Any) -> Any:
+    """A hyperparameter as a float array. One that is given in float64 stays a NumPy array.
 
-    Leaves must have the working precision, or optimisers would change their type. So the digits
-    are remembered beside the very array, and an update, which makes a new one, leaves them behind.
+    JAX would round it in a float32 program. As it is, its digits survive copies and pickles.
     """
     if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x)):
         return floats(x)
     given = np.asarray(x)
+    if given.dtype.itemsize > 4 and given.size <= _FEW_ENTRIES:
+        return given.astype(np.float64, casting="same_kind")
     with np.errstate(over="ignore"):
-        array = to_device(given.astype(float_type(), casting="same_kind"))
-    if is_single() and given.dtype.itemsize > 4 and given.size <= _FEW_ENTRIES:
-        _unrounded[id(array)] = given.astype(np.float64)
-        weakref.finalize(array, _unrounded.pop, id(array), None)
-    return array
-
-
-def unrounded(x: T) -> T | np.ndarray:
-    """What `rounded` made `x` from, in float64, or else `x` itself."""
-    return _unrounded.get(id(x), x)
-
-
-@dataclasses.dataclass(frozen=True)
-class Unrounded:
-    """A hyperparameter in a pickle, with the digits that `rounded` is to remember again."""
-
-    value: np.ndarray
-
-
-def spelled_out(leaf: T) -> T | Unrounded:
-    """A leaf for a pickle, which would lose its float64 digits in a process that has x64 off."""
-    if not isinstance(leaf, Array) or is_traced(leaf) or unrounded(leaf).dtype != np.float64:
-        return leaf
-    return Unrounded(np.asarray(unrounded(leaf)))
+        return to_device(given.astype(float_type(), casting="same_kind"))
 
 
 def with_all_digits(leaf: Any) -> Any:
@@ -125,7 +100,7 @@ def with_all_digits(leaf: Any) -> Any:
         return leaf
     if isinstance(leaf, Array) and (leaf.dtype.itemsize != 4 or leaf.size > _FEW_ENTRIES):
         return leaf
-    return to_device(np.asarray(unrounded(leaf), np.float64))
+    return to_device(np.asarray(leaf, np.float64))
 
 
 class Wide(eqx.Module, Generic[T]):
@@ -157,6 +132,19 @@ class Keeps16Bits(eqx.Module):
     """A module that holds a user's network, whose 16-bit weights keep their type."""
 
 
+class HoldsCode(eqx.Module):
+    """A module that is a user's function, if it has `_traces`. See `holding.Function`.
+
+    Its arrays keep their types until it is called, which may be in float64.
+    """
+
+    _traces: Any = eqx.field(init=False, repr=False, default=None)
+
+
+def holds_code(x: object) -> bool:
+    return isinstance(x, HoldsCode) and x._traces is not None
+
+
 def in_working_precision(tree: T, keep_16_bits: bool = False) -> T:
     """`tree` with its floats, and any 64-bit integers, in the working precision. `Wide` is kept."""
     is_keeper = lambda x: isinstance(x, Keeps16Bits) and not keep_16_bits
@@ -175,7 +163,7 @@ def in_working_precision(tree: T, keep_16_bits: bool = False) -> T:
         is_ready = isinstance(x, Array) and x.dtype == dtype and not jax.typeof(x).weak_type
         return x if is_ready else jax.lax.convert_element_type(x, dtype)
 
-    return jax.tree.map(leaf, tree, is_leaf=lambda x: is_wide(x) or is_keeper(x))
+    return jax.tree.map(leaf, tree, is_leaf=lambda x: is_wide(x) or holds_code(x) or is_keeper(x))
 
 
 def in_float64(fn: Callable[P, T]) -> Callable[P, T]:
@@ -189,7 +177,7 @@ def in_float64(fn: Callable[P, T]) -> Callable[P, T]:
 
         if not is_single():
             return widened()
-        if (backend := jax.default_backend()) not in ("cpu", "gpu"):
+        if (backend := default_device().platform) not in ("cpu", "gpu"):
             raise ValueError(f"This needs float64, which a {backend} lacks. Run it on the CPU.")
         result, checks = island(lambda: collect(widened))
         report(checks)

@@ -19,7 +19,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from kmjax._runtime.holding import is_key
-from kmjax._runtime.precision import unrounded
 
 # Raise this with any change that an earlier release would misread, and keep reading the old form.
 VERSION = 1
@@ -45,7 +44,7 @@ class Archive:
             return
         if isinstance(x, jax.core.Tracer):
             raise TypeError("km.save needs concrete values. Call it outside jit, grad and vmap.")
-        array = np.asarray(jax.random.key_data(x) if is_key(x) else unrounded(x))
+        array = np.asarray(jax.random.key_data(x) if is_key(x) else x)
         if jnp.issubdtype(array.dtype, jnp.floating) and array.itemsize < 4:
             array = array.astype(np.float32)  # The format has no bfloat16.
         if array.dtype.kind not in "biufc":

@@ -6,6 +6,7 @@ change to each result of such a step. If its value changes too, the point is at 
 as -100 that is masked out passes.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,10 +20,22 @@ from kmjax._runtime.checks import require
 from kmjax._runtime.precision import USE_X64, float_type, is_single
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import any_mapped
-from kmjax._tracing.meaning import ARITHMETIC
-from kmjax._tracing.programs import CALLS, bind, carried_operands, equations, opened, rows_per_pass
+from kmjax._tracing.programs import (
+    CALLS,
+    Closed,
+    bind,
+    carried_operands,
+    equations,
+    evaluate,
+    opened,
+    rows_per_pass,
+)
 from kmjax.data.points import Points
 
+_ARITHMETIC = {
+    *("add", "sub", "neg", "reduce_sum", "cumsum", "scatter-add", "mul", "integer_pow", "square"),
+    *("pow", "shift_left", "reduce_prod", "cumprod", "dot_general", "conv_general_dilated"),
+}
 _LOOK_UPS = {"gather", "dynamic_slice"}
 # By convention this label is to be ignored, which `one_hot` does by itself.
 _IGNORED_LABEL = -100
@@ -37,11 +50,6 @@ class _Value(NamedTuple):
     array: Any
     from_point: bool = False  # Whether it was computed from the point.
     unwrapped: Any = None  # An index as it was before negative entries were wrapped, if it is one.
-
-
-class _Closed(NamedTuple):
-    jaxpr: Jaxpr
-    consts: Sequence[Any]
 
 
 class _Fault(NamedTuple):
@@ -69,7 +77,7 @@ def require_in_range(fn: Callable[[Points], Any], X: Points, domain: str) -> Non
         "range. Labels count from 0, and none is negative. To clamp on purpose, use jnp.clip.",
         _OVERFLOW: "The function needs whole numbers, and its arithmetic on them overflows at row "
         "{}. Convert those that are no index before computing, as in x.astype(float). To wrap on "
-        f"purpose, use an unsigned type.{f' {USE_X64} for 64 bits.' if is_single() else ''}",
+        f"purpose, use uint32.{f' {USE_X64} for 64 bits.' if is_single() else ''}",
     }
     for fault, message in messages.items():
         if (bad := _affected(program, X, fault)) is not None:
@@ -84,7 +92,7 @@ def overflows(fn: Callable[[Points], Any], x: Points) -> Array | None:
 
 def has_integers(X: Points) -> bool:
     """Whether some part of the points has an integer type."""
-    return any(jnp.issubdtype(x.dtype, jnp.integer) for x in jax.tree.leaves(X))
+    return any(map(_is_whole, jax.tree.leaves(X)))
 
 
 def _affected(program: Any, X: Points, fault: _Fault) -> Array | None:
@@ -101,7 +109,7 @@ def _affected(program: Any, X: Points, fault: _Fault) -> Array | None:
     def run(x: Points, change: Array, nudge: Array | None = None) -> tuple[list[Array], Array]:
         constants = program.consts if nudge is None else [_nudged(c, nudge) for c in program.consts]
         arguments = [_Value(a, True) for a in jax.tree.leaves(x)]
-        values, occurs = _run(_Closed(program.jaxpr, constants), arguments, find, change)
+        values, occurs = _run(Closed(program.jaxpr, constants), arguments, find, change)
         return [jnp.asarray(value.array, float) for value in values], occurs
 
     def is_affected(x: Points) -> Array:
@@ -135,35 +143,32 @@ def _run(
     program: Any, arguments: Sequence[_Value], find: Callable[..., Array | None], change: Array
 ) -> tuple[list[_Value], Array]:
     """Run a jaxpr, changing what `find` flags if `change`. Also says if it flags anything."""
-    jaxpr, constants = opened(program)
-    values = dict(
-        zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Value, constants), *arguments], strict=True)
-    )
-    read = lambda atom: _Value(atom.val) if isinstance(atom, Literal) else values[atom]
-    makers, occurs = (
-        {step.outvars[0]: step for step in jaxpr.eqns if step.outvars},
-        jnp.array(False),
-    )
-    for step in jaxpr.eqns:
-        name, operands = step.primitive.name, list(map(read, step.invars))
+    makers = {step.outvars[0]: step for step in opened(program)[0].eqns if step.outvars}
+    occurrences = [jnp.array(False)]
+
+    def on_step(step: Any, operands: list[_Value]) -> list[_Value]:
         from_point = any(x.from_point for x in operands)
-        if from_point and name in (*CALLS, "scan", "cond") and not _is_one_hot(step):
+        if from_point and step.primitive.name in (*CALLS, "scan", "cond") and not _is_one_hot(step):
             results, inside = _run_inner(step, operands, find, change)
-            occurs |= inside
-        else:
-            arrays = bind(step, [x.array for x in operands])
-            results = [_Value(x, from_point) for x in arrays]
-            if from_point and arrays and (flags := find(step, operands, arrays[0])) is not None:
-                results[0] = _Value(_changed(arrays[0], flags & change), True)
-                occurs |= flags.any()
-            elif from_point and _wraps_an_index(step, makers):
-                results[0] = results[0]._replace(unwrapped=operands[1].array)
-            elif any(x.unwrapped is not None for x in operands) and jnp.issubdtype(
-                arrays[0].dtype, jnp.integer
-            ):
-                results[0] = results[0]._replace(unwrapped=bind(step, _unwrapped(operands))[0])
-        values.update(zip(step.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars)), occurs
+            occurrences.append(inside)
+            return results
+        arrays = bind(step, [x.array for x in operands])
+        results = [_Value(x, from_point) for x in arrays]
+        if from_point and arrays and (flags := find(step, operands, arrays[0])) is not None:
+            results[0] = _Value(_changed(arrays[0], flags & change), True)
+            occurrences.append(flags.any())
+        elif from_point and _wraps_an_index(step, makers):
+            results[0] = results[0]._replace(unwrapped=operands[1].array)
+        elif any(x.unwrapped is not None for x in operands) and _is_whole(arrays[0]):
+            results[0] = results[0]._replace(unwrapped=bind(step, _unwrapped(operands))[0])
+        return results
+
+    results = evaluate(program, arguments, _Value, on_step)
+    return results, functools.reduce(jnp.logical_or, occurrences)
+
+
+def _is_whole(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.integer)
 
 
 def _changed(x: Array, where: Array) -> Array:
@@ -233,14 +238,18 @@ def _is_stray(step: Any, operands: Sequence[_Value], result: Array) -> Array | N
     return outside(indices[0])
 
 
-def _is_signed_arithmetic(step: Any) -> bool:
-    """Whether a step computes signed integers that may not fit. Unsigned ones wrap on purpose."""
-    name, is_signed = step.primitive.name, lambda x: jnp.issubdtype(x.aval.dtype, jnp.signedinteger)
+def _may_wrap(step: Any) -> bool:
+    """Whether a step computes integers that may not fit.
+
+    Long unsigned ones wrap on purpose, as in a hash, unless they are subtracted.
+    """
+    if not step.outvars or not _is_whole(result := step.outvars[0].aval):
+        return False
+    name, is_signed = step.primitive.name, jnp.issubdtype(result.dtype, jnp.signedinteger)
     if name == "convert_element_type":
-        given, wanted = step.invars[0].aval.dtype, step.outvars[0].aval.dtype
-        is_whole = jnp.issubdtype(given, jnp.integer)
-        return is_whole and is_signed(step.outvars[0]) and not np.can_cast(given, wanted)
-    return name in ARITHMETIC and is_signed(step.outvars[0])
+        given = step.invars[0].aval
+        return is_signed and _is_whole(given) and not np.can_cast(given.dtype, result.dtype)
+    return name in _ARITHMETIC and (is_signed or result.dtype.itemsize < 4 or name == "sub")
 
 
 def _counts_flags(step: Any, makers: dict[Any, Any]) -> bool:
@@ -260,7 +269,7 @@ def _computes_integers(jaxpr: Jaxpr) -> bool:
     wrapped = {step.invars[-1] for step in jaxpr.eqns if _wraps_an_index(step, makers)}
     is_safe = lambda step: step.outvars[0] in wrapped or _counts_flags(step, makers)
     return any(
-        (_is_signed_arithmetic(step) and not is_safe(step))
+        (_may_wrap(step) and not is_safe(step))
         or any(map(_computes_integers, jaxprs_in_params(step.params)))
         for step in jaxpr.eqns
     )
@@ -268,7 +277,7 @@ def _computes_integers(jaxpr: Jaxpr) -> bool:
 
 def _has_overflowed(step: Any, operands: Sequence[_Value], result: Array) -> Array | None:
     """For each integer that a step computes, whether floats give a number far from it."""
-    if not _is_signed_arithmetic(step):
+    if not _may_wrap(step):
         return None
     name, arrays = step.primitive.name, [jnp.asarray(x.array) for x in operands]
     real = [x.astype(float) for x in arrays]
@@ -282,8 +291,8 @@ def _has_overflowed(step: Any, operands: Sequence[_Value], result: Array) -> Arr
     else:
         types = {"preferred_element_type", "out_dtype"} & step.params.keys()
         true = bind(step, real, **dict.fromkeys(types))[0]
-    # A wrap moves a number by twice the largest integer or more, and rounding by far less.
-    return ~(jnp.abs(true - result.astype(float)) < float(jnp.iinfo(result.dtype).max))
+    # A wrap moves a number by the whole range of its type, and rounding by far less.
+    return ~(jnp.abs(true - result.astype(float)) < 2.0 ** (jnp.iinfo(result.dtype).bits - 1))
 
 
 _STRAY_INDEX = _Fault(_looks_up, _is_stray)

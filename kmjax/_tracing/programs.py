@@ -1,16 +1,17 @@
 """Reading and running traced programs step by step."""
 
 import math
-import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
+from kmjax._runtime.operations import NAME_PREFIX
 from kmjax._runtime.policy import policy
+
+T = TypeVar("T")
 
 # The parameter that holds the body of each kind of call.
 CALLS = {
@@ -21,8 +22,13 @@ CALLS = {
     "custom_vjp_call": "call_jaxpr",
 }
 LAYERS = "dot_general", "conv_general_dilated"
-JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-KMJAX_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Closed(NamedTuple):
+    """A jaxpr with other constants than its own."""
+
+    jaxpr: Jaxpr
+    consts: Sequence[Any]
 
 
 def opened(program: Any) -> tuple[Any, Sequence[Any]]:
@@ -30,9 +36,20 @@ def opened(program: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(program, "jaxpr", program), getattr(program, "consts", ())
 
 
-def file_of(jit: JaxprEqn) -> str:
-    """The file that defines the function of a `jit` step. One that has none counts as JAX's."""
-    return jit.params["jaxpr"].jaxpr.debug_info.func_filename or JAX_FOLDER
+def evaluate(
+    program: Any,
+    arguments: Sequence[T],
+    constant: Callable[[Any], T],
+    on_step: Callable[[Any, list[T]], Sequence[T]],
+) -> list[T]:
+    """Run a program on values of any kind, which `constant` and `on_step` make."""
+    jaxpr, constants = opened(program)
+    inputs = [*map(constant, constants), *arguments]
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+    read = lambda atom: constant(atom.val) if isinstance(atom, Literal) else values[atom]
+    for step in jaxpr.eqns:
+        values.update(zip(step.outvars, on_step(step, list(map(read, step.invars))), strict=True))
+    return list(map(read, jaxpr.outvars))
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -65,15 +82,9 @@ def bind(step: JaxprEqn, arrays: Sequence[Any], **changes: Any) -> list[Array]:
     return result if step.primitive.multiple_results else [result]
 
 
-def body_of(step: JaxprEqn) -> Any:
-    """The program that a step calls once, if any.
-
-    JAX 0.12 traces some functions, such as `nonzero`, to one step that it expands only to compile.
-    """
-    if step.primitive.name != "call_hi_primitive":
-        return step.params[CALLS[name]] if (name := step.primitive.name) in CALLS else None
-    types = [x.aval for x in step.invars]
-    return jax.jit(lambda *arrays: bind(step, arrays)).trace(*types).lojax.jaxpr
+def is_operation(step: JaxprEqn) -> bool:
+    """Whether a step is an operation of kmjax or a held function, which has a key of its own."""
+    return step.primitive.name == "jit" and step.params["name"].startswith(NAME_PREFIX)
 
 
 def carried_operands(scan: JaxprEqn) -> slice:

@@ -66,9 +66,6 @@ class Padded:
             "batch as X[indices]."
         )
 
-    def _replace(self, values: Any) -> "Padded":
-        return Padded(values, self.mask)
-
 
 def is_padded(x: Any) -> bool:
     return isinstance(x, Padded)

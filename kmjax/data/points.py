@@ -118,10 +118,16 @@ def _whole_type(table: Table) -> np.dtype | None:
 
 
 def _in_place_of(field: Any, array: Array) -> Array | Retyped:
-    """`array`, `Retyped` if the user's own program would hold the field in another type."""
-    held = lambda dtype: callers_type() if dtype == np.float64 else dtype
+    """`array`, `Retyped` if the field came in a narrower type, or as whole numbers."""
+    held = lambda dtype: float_type() if dtype == np.float64 else dtype
     origins = tuple(dict.fromkeys(map(held, origins_of(field))))
-    return array if origins == (held(array.dtype),) else Retyped(array, origins)
+    return array if origins == (array.dtype,) else Retyped(array, origins)
+
+
+def needs_float64(X: Batch) -> bool:
+    """Whether a float32 program would round some of these points for a user's function."""
+    is_long = lambda x: x.dtype.itemsize >= (8 if jnp.issubdtype(x.dtype, jnp.floating) else 4)
+    return is_single() and any(map(is_long, jax.tree.leaves(X)))
 
 
 def as_points(X: Batch) -> Points:

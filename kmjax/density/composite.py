@@ -203,9 +203,6 @@ class _Composite(Joinable):
             X = jax.tree.unflatten(cell.shape, [part.onto_atoms(x) for part, x in own])
         return X
 
-    def outcomes(self) -> list[Points]:
-        return [_cast(_first_outcome(c.cell), c.like) for c in self._completions()]
-
     def _completions(self) -> list[_Completion]:
         """For each cell, in their order of precedence, its completions stacked in `values`."""
         cells = sorted(self.cells(), key=lambda cell: cell.precedence)
@@ -214,7 +211,7 @@ class _Composite(Joinable):
 
     def place(self, f: Integrand, panels: int, hints: Array | None) -> Placement:
         layouts, figures, heaviest = [], [], []
-        for all_values in self.for_integrand(f)._completions():
+        for all_values in self._completions():
             cell, inner = all_values.cell, all_values.cell.inner
 
             def one(i: Array, inner: Support = inner, all_values: _Completion = all_values) -> Any:
@@ -240,7 +237,7 @@ class _Composite(Joinable):
 
     def weigh(self, f: Integrand, layout: Any) -> Weighed:
         layouts, stand_in = layout
-        parts, completions = [], self.for_integrand(f)._completions()
+        parts, completions = [], self._completions()
         for all_values, own_layout in zip(completions, layouts, strict=True):
 
             def one(i: Array, c: _Completion = all_values, own_layout: Any = own_layout) -> Weighed:

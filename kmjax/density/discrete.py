@@ -26,7 +26,6 @@ from kmjax.density.model import Model
 from kmjax.density.source import Located, Measure, reference_points
 from kmjax.density.support import (
     PANELS,
-    Atoms,
     HostIntegrand,
     Integrand,
     Placement,
@@ -54,7 +53,7 @@ def _as_points(_: None, X: Batch) -> Points:
     return as_points(X)
 
 
-class Finite(Atoms, Joinable):
+class Finite(Joinable):
     """The exact sum under the model over `values`, a batch of all the points that can occur."""
 
     values: Held = reference()
@@ -122,9 +121,6 @@ class Finite(Atoms, Joinable):
 
     def excludes(self, X: Points) -> Array:
         return ~self._nearest(X)[1]
-
-    def outcomes(self) -> list[Points]:
-        return [take(self.points(), 0)]
 
     def onto_atoms(self, X: Points) -> Points:
         values = jax.tree.leaves(self.example())

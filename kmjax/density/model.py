@@ -15,13 +15,13 @@ from kmjax._runtime.checks import checked, require_rows
 from kmjax._runtime.holding import Held, PyTree, decode, pin_function, release
 from kmjax._runtime.operations import operation_in
 from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.precision import Keeps16Bits, epsilon, floats, is_16_bit, rounded
+from kmjax._runtime.precision import Keeps16Bits, as_leaf, epsilon, floats, is_16_bit
+from kmjax._runtime.slots import is_code
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import any_mapped, detached, nan_unless
-from kmjax._tracing.calling import apply, scalar
+from kmjax._tracing.calling import apply, points_for, scalar
 from kmjax._tracing.labels import require_in_range
 from kmjax._tracing.programs import rows_per_pass
-from kmjax._tracing.thresholds import points_for
 from kmjax.data.batches import Batch, Padded, as_batch, is_padded
 from kmjax.data.fields import without_origins
 from kmjax.data.points import Points, holds_nan
@@ -52,25 +52,7 @@ def hold_theta(theta: Any) -> Held:
     """`theta`, held. If it has a 16-bit matrix it is a network, whose weights keep their types."""
     if not any(is_16_bit(x) and x.ndim > 1 for x in jax.tree.leaves(theta)):
         return parameters(theta)
-    return parameters(theta, lambda x: jnp.asarray(x) if is_16_bit(x) else rounded(x))
-
-
-def call_on_point(
-    fn: Callable[..., T], *point: Points, given: tuple[Any, ...], **options: Any
-) -> T:
-    """`calling.apply`. A 16-bit network that cannot take wider points gets them in its own type."""
-    try:
-        return apply(fn, *point, given=given, **options)
-    except TypeError:
-        if not (weights := list(filter(is_16_bit, jax.tree.leaves((fn, given))))):
-            raise
-    is_real = jax.tree.map(eqx.is_inexact_array, without_origins(point))
-
-    def narrowed(*arguments: Any) -> T:
-        cast = lambda x, flag: x.astype(weights[0].dtype) if flag else x
-        return fn(*arguments[: len(given)], *jax.tree.map(cast, arguments[len(given) :], is_real))
-
-    return apply(narrowed, *point, given=given, **options)
+    return parameters(theta, lambda x: jnp.asarray(x) if is_16_bit(x) else as_leaf(x))
 
 
 class Model(Keeps16Bits):
@@ -83,7 +65,7 @@ class Model(Keeps16Bits):
     @property
     def parameters(self) -> PyTree:
         """theta, with None in place of all that is not a float array."""
-        return eqx.filter(release(self.theta), eqx.is_inexact_array)
+        return eqx.filter(release(self.theta), eqx.is_inexact_array, is_leaf=is_code)
 
     @property
     def size(self) -> int:
@@ -108,9 +90,9 @@ class Model(Keeps16Bits):
 
     def at(self, parameters: PyTree) -> "Model":
         """The model with these `parameters` put into theta."""
-        floats, rest = eqx.partition(self.theta, eqx.is_inexact_array)
+        floats, rest = eqx.partition(self.theta, eqx.is_inexact_array, is_leaf=is_code)
         moved = jax.tree.unflatten(jax.tree.structure(floats), jax.tree.leaves(parameters))
-        return Model(self.log_density, eqx.combine(moved, rest), self.freedoms)
+        return Model(self.log_density, eqx.combine(moved, rest, is_leaf=is_code), self.freedoms)
 
     def log_prob(self, x: Points, parameters: PyTree = None) -> Array:
         """The log-density of one point, at theta or with other `parameters` put into it."""
@@ -157,7 +139,7 @@ class Model(Keeps16Bits):
         sequences = filter(is_padded, jax.tree.leaves(X, is_leaf=is_padded))
         if any(map(eqx.is_inexact_array, jax.tree.leaves([x.values for x in sequences]))):
             return False
-        real = lambda x: x._replace(values=jax.tree.map(floats, x.values)) if is_padded(x) else x
+        real = lambda x: Padded(jax.tree.map(floats, x.values), x.mask) if is_padded(x) else x
         point = jax.tree.map(real, take(X, 0), is_leaf=is_padded)
         return not _runs(lambda: jax.eval_shape(self.log_prob, point))
 
@@ -184,16 +166,13 @@ class Model(Keeps16Bits):
         return refill(any_mapped(~(jnp.isfinite(trial[0]).all() & jnp.isfinite(trial[1]).all())))
 
 
-@jax.jit
 def _log_prob(log_density: Held, theta: Held, parameters: PyTree, x: Points) -> Array:
-    """`jit` traces the user's function once, however many passes and checks evaluate it."""
-    fn, theta = release(log_density), eqx.combine(parameters, release(theta))
+    theta = eqx.combine(parameters, release(theta), is_leaf=is_code)
     try:
-        value = call_on_point(fn, x, given=(theta,))
+        value = apply(log_density, x, given=(theta,))
     except (TypeError, IndexError, KeyError, ValueError) as error:
-        if _runs(lambda: fn(without_origins(x), theta)) and not _runs(
-            lambda: fn(theta, without_origins(x))
-        ):
+        runs = lambda *given: _runs(lambda: apply(log_density, given=without_origins(given)))
+        if runs(x, theta) and not runs(theta, x):
             raise TypeError(f"{_CONTRACT}, but it runs only with them swapped.") from error
         raise
     if getattr(without_origins(x), "shape", None) == getattr(value, "shape", None) == (1,):
@@ -237,10 +216,11 @@ def _unsupported(row: int, log_prob: float) -> str:
             "point may lie on the edge of the support, or a jnp.where may hide a NaN or an "
             "infinity, which still reaches the gradient."
         )
+    integral = " If it is a km.marginal, call it on that point to see if its integral fails."
     return (
         f"The log-density is {log_prob} at row {row}: that point lies outside the model's "
         "support, or theta is not valid. Drop the point or mend the model."
-    )
+    ) + (integral if math.isnan(log_prob) else "")
 
 
 def build_model(log_density: Held, theta: Held) -> Model:

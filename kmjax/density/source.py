@@ -153,7 +153,7 @@ class Source(eqx.Module):
         """For each point, whether the source declares that it cannot occur."""
         return jnp.zeros(count(X), bool)
 
-    def snap(self, model: Model, X: Points) -> Points:
+    def snap(self, X: Points) -> Points:
         """The points, with each that is a rounded atom of the support moved onto that atom."""
         return X
 

@@ -1,7 +1,7 @@
 """Supports: the sets over which an information is an exact sum or an adaptive integral."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,12 +12,11 @@ from jax.flatten_util import ravel_pytree
 
 from kmjax._integrate.cheap import Doubt, Sheet
 from kmjax._integrate.refinement import Rule
-from kmjax._runtime.holding import PyTree, decode
+from kmjax._runtime.holding import PyTree
 from kmjax._runtime.host import to_host
 from kmjax._runtime.operations import float64_operation
-from kmjax._runtime.precision import Wide, in_working_precision
+from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import count, take
-from kmjax._tracing.thresholds import on_thresholds
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points
 from kmjax.density.model import Model
@@ -162,24 +161,12 @@ class Support(Source):
         """The support of the response at one covariate."""
         return self
 
-    def outcomes(self) -> list[Points]:
-        """Outcomes that between them hold a value of each list of atoms."""
-        return []
-
-    def for_integrand(self, f: Integrand) -> Self:
-        """The support with its atoms on the thresholds of `f`, as points are put on them."""
-        is_listed = lambda x: isinstance(x, Atoms)
-        atoms, rest = eqx.partition(self, is_listed, is_leaf=is_listed)
-        with_atoms = lambda atoms: eqx.combine(atoms, rest, is_leaf=is_listed)
-        log_probs = lambda atoms: list(map(f.log_prob, with_atoms(atoms).outcomes()))
-        return with_atoms(on_thresholds(log_probs, in_working_precision(decode(atoms))))
-
     def onto_atoms(self, X: Points) -> Points:
         """The points, with each that equals an atom up to rounding moved onto it."""
         return X
 
-    def snap(self, model: Model, X: Points, covariate: tuple[Points, ...] = ()) -> Points:
-        return self.for_integrand(Integrand(model, covariate)).onto_atoms(X)
+    def snap(self, X: Points) -> Points:
+        return self.onto_atoms(X)
 
     def locate(self, model: Model) -> Located:
         return _locate(self, model)
@@ -217,10 +204,6 @@ def listing(measure: Measure, outcomes: Callable[[Points], Points]) -> tuple[Wei
 @float64_operation
 def _listed(support: Support, model: Model, located: Located) -> tuple[Weighed, Rule | None]:
     return listing(support.measure(model, located), lambda X: X)
-
-
-class Atoms(Support):
-    """A support whose arrays list its outcomes."""
 
 
 @float64_operation

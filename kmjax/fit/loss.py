@@ -14,14 +14,14 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from kmjax._runtime.checks import collect
+from kmjax._runtime.holding import Code
 from kmjax._runtime.island import on_island
 from kmjax._runtime.operations import operation, operation_in
-from kmjax._runtime.precision import Wide, in_float64, in_working_precision, to_device
+from kmjax._runtime.precision import Wide, float_type, in_float64, in_working_precision, to_device
 from kmjax._runtime.tiling import count, take
 from kmjax._tracing.calling import apply, scalar
-from kmjax._tracing.float32_code import runs_in_float32
 from kmjax._tracing.labels import has_integers, overflows
-from kmjax._tracing.thresholds import moved_leaves, with_leaves
+from kmjax._tracing.traces import runs_in_float32
 from kmjax.data.batches import Batch
 from kmjax.data.fields import Table, is_field, is_retyped, without_origins
 from kmjax.data.points import Points, as_points
@@ -55,8 +55,6 @@ def _minibatches(data: Any, size: int, rng: np.random.Generator) -> Iterator[tup
 class Loss(Problem):
     """`loss(params)`, or `loss(params, batch)` for `data`, whole or `batch_size` rows at a time."""
 
-    _moved: tuple[Any, ...] | None
-
     def __init__(
         self,
         loss: Callable[..., Array],
@@ -82,12 +80,12 @@ class Loss(Problem):
             # This also runs the checks of `_bare`, which cannot report from inside the loss.
             self._has_integers = data is not None and has_integers(self._arrays(data))
             self._batches = self._passes()
-            self._given, self._moved = next(self._batches), None
+            self.next_batch()
             self._compile()
-            # An operation inside the loss checks the points of its own functions.
-            if data is not None and runs_in_float32(self._code.jaxpr.eqns):
+            if runs_in_float32(self._code.jaxpr.eqns):
+                self.epsilon = float(np.finfo(np.float32).eps)
                 # Reading in float32 refuses data that the loss would get too coarsely rounded.
-                operation(_read)(data, named)
+                operation(_read)(arguments, named)
 
         # A frame arrives as an array, unless the loss picks its columns by name with `select`.
         try:
@@ -105,30 +103,22 @@ class Loss(Problem):
 
     def _compile(self) -> None:
         within: Callable[..., Any] = in_float64 if self.in_float64 else lambda fn: fn
-        # `apply` finds the code of a function in a closure, but not behind `self`.
-        loss = self.loss
+        loss = Code(self.loss)
 
         def call(params: Any, others: Any, retyped: Any) -> Array:
             value = loss(params, *eqx.combine(retyped, others, is_leaf=is_field))
             result = scalar(value, "The loss", "Take its sum or its mean.")
-            # `apply` runs a loss in float32 if it needs that, and a loss may cast by itself.
-            is_rounded = getattr(value, "dtype", None) == np.float32
-            self.epsilon = float(np.finfo(np.float32 if is_rounded else self.dtype).eps)
+            if float_type() == self.dtype and getattr(value, "dtype", None) == np.float32:
+                self.epsilon = float(np.finfo(np.float32).eps)  # The loss casts by itself.
             return result
 
-        def on_batch(batch: tuple[Any, ...], x: Array, arrays: Any) -> Array:
-            params = eqx.combine(to_natural(arrays, unravel(arrays, x)), self.space.rest)
-            points = collect(lambda: _bare(batch, self._named))[0]
-            # Only these are passed as points, so that integers reach the loss as they are.
-            retyped, others = eqx.partition(points, is_retyped, is_leaf=is_field)
-            return apply(call, retyped, given=(unwrap(params), others))
-
         def objective(x: Array, arrays: Any, batch: tuple[Any, ...]) -> Array:
-            return on_batch(in_working_precision(batch), x, arrays)
-
-        def moves(x: Array, arrays: Any, batch: tuple[Any, ...]) -> Wide[dict[int, Array]]:
-            at = functools.partial(on_batch, arrays=arrays)
-            return Wide(moved_leaves(at, in_working_precision(batch), x))
+            params = eqx.combine(to_natural(arrays, unravel(arrays, x)), self.space.rest)
+            points = collect(lambda: _bare(in_working_precision(batch), self._named))[0]
+            # Only floats are passed as points, so that integers reach the loss as they are.
+            is_real = lambda x: is_retyped(x) or eqx.is_inexact_array(x)
+            reals, others = eqx.partition(points, is_real, is_leaf=is_field)
+            return apply(call, reals, given=(unwrap(params), others))
 
         def trace(*args: Any) -> None:
             # Data that the loss closes over becomes an argument, as large constants compile slowly.
@@ -140,27 +130,11 @@ class Loss(Problem):
             return Wide(jax.value_and_grad(self._value)(*args))
 
         origin = self.on_device(np.zeros(self.space.size))
-        self._moves = jax.jit(functools.partial(within(moves), origin))
-        self._can_move = bool(self._moves.eval_shape(self.operands, self._given).value)
         jax.eval_shape(functools.partial(within(trace), origin, self.operands, self.batch))
         self._evaluate = jax.jit(within(loss_and_gradient))
 
-    def start_from(self, arrays: Any) -> None:
-        if arrays is not self.arrays:
-            self._moved = None
-        super().start_from(arrays)
-
     def next_batch(self) -> None:
-        if (given := next(self._batches)) is not self._given:
-            self._given, self._moved = given, None
-
-    @property
-    def batch(self) -> tuple[Any, ...]:
-        """The current batch, put on the thresholds of the loss once for all steps that use it."""
-        if self._moved is None:
-            moves = self._moves(self.operands, self._given).value if self._can_move else {}
-            self._moved = with_leaves(self._given, moves)
-        return self._moved
+        self.batch = next(self._batches)
 
     def _value(self, x: Array, constants: Wide[Any], *args: Any) -> Array:
         return eqx.combine(constants.value, self._code)(x, *args)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from kmjax._runtime.operations import operation_in
-from kmjax._runtime.precision import Wide, float_type, rounded, to_device, with_all_digits
+from kmjax._runtime.precision import Wide, as_leaf, float_type, to_device, with_all_digits
 from kmjax.fit.free import (
     MARGIN,
     free_shape,
@@ -23,7 +23,6 @@ from kmjax.fit.free import (
 )
 from kmjax.fit.search import Axes, Point
 from kmjax.kernel import Kernel
-from kmjax.kernels.digits import renew_digits
 from kmjax.params.charts import chart
 from kmjax.params.domains import Leaf, leaves
 
@@ -107,11 +106,11 @@ class Problem(abc.ABC):
             without_pinned(self.arrays), self.on_device(x)
         ).value
         kept = [
-            rounded(np.asarray(value)) if leaf.trained else leaf.value
+            as_leaf(np.asarray(value)) if leaf.trained else leaf.value
             for leaf, value in zip(leaves(self.arrays), values, strict=True)
         ]
         arrays = jax.tree.unflatten(jax.tree.structure(self.arrays), kept)
-        return renew_digits(eqx.combine(arrays, self.space.rest))
+        return eqx.combine(arrays, self.space.rest)
 
     def on_device(self, x: np.ndarray | float) -> Array:
         with np.errstate(over="ignore"):

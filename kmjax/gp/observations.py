@@ -9,7 +9,7 @@ from jax import Array
 
 from kmjax._runtime.checks import require, require_finite
 from kmjax._runtime.holding import Held, hold_function
-from kmjax._runtime.precision import floats, rounded
+from kmjax._runtime.precision import as_leaf, floats
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import concrete
 from kmjax.data.batches import Batch, as_batch
@@ -65,7 +65,7 @@ def as_noise(noise: Any) -> Array:
     """The noise as a bare array."""
     noise = to_array(unwrap(noise))
     with jax.ensure_compile_time_eval():
-        return rounded(noise[:, 0] if noise.shape[1:] == (1,) else noise)
+        return as_leaf(noise[:, 0] if noise.shape[1:] == (1,) else noise)
 
 
 def as_targets(y: Any) -> Any:

@@ -8,8 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kmjax._runtime.holding import Encoded, Pinned, PyTree, Static, decode, is_key
-from kmjax._runtime.precision import USE_X64, Wide, float_type, rounded, to_device
+from kmjax._runtime.holding import (
+    Derived,
+    Encoded,
+    Function,
+    Pinned,
+    PyTree,
+    Static,
+    decode,
+    is_key,
+)
+from kmjax._runtime.precision import USE_X64, Wide, as_leaf, float_type, to_device
+from kmjax._runtime.slots import with_traces
 from kmjax._storage.archive import Archive, Facts, FilePath, mismatch
 from kmjax._storage.forms import OwnForm, get_each, put_each
 from kmjax._storage.points import as_json
@@ -109,6 +119,8 @@ def _is_number(x: Any) -> bool:
 def _put(archive: Archive, name: str, node: Any) -> None:
     if form := next((form for form in _OWN_FORMS if isinstance(node, form.cls)), None):
         form.put(archive, name, node, _put)
+    elif isinstance(node, Function):
+        _put(archive, name, node.value)
     elif isinstance(node, Pinned | Encoded):
         archive.put(name, decode(node))
     elif jax.tree_util.all_leaves([node]):
@@ -117,7 +129,7 @@ def _put(archive: Archive, name: str, node: Any) -> None:
                 f"km.save stores arrays, but {name} is a {type(node).__name__}. Convert it."
             )
         archive.put(name, node if _is_number(node) else None)
-    elif not isinstance(node, Unusable | Seal):
+    elif not isinstance(node, Unusable | Seal | Derived):
         if facts := _facts(node):
             archive.note(name, **facts)
         put_each(archive, name, _children(node)[0], _put)
@@ -137,6 +149,10 @@ def _get_node(archive: Archive, name: str, like: Any) -> Any:
             return form.get(archive, name, like, _get)
         if is_own:
             mismatch(f"{name} is a {type(like).__name__} in like, but not in the file")
+    if isinstance(like, Function):
+        return with_traces(Function(_get(archive, name, like.value)), like._traces)
+    if isinstance(like, Derived):
+        return None
     if not isinstance(like, _WRAPPERS):
         archive.require_facts(name, **{"type": None} | _facts(like))
     if isinstance(like, Pinned | Encoded):
@@ -180,4 +196,4 @@ def _leaf(archive: Archive, name: str, like: Any) -> Any:
     if array.dtype.kind != "f":
         return _whole(name, array)
     is_special = jnp.issubdtype(like.dtype, jnp.floating) and like.dtype != float_type()
-    return to_device(array.astype(like.dtype)) if is_special else rounded(array)
+    return to_device(array.astype(like.dtype)) if is_special else as_leaf(array)

@@ -41,8 +41,7 @@ def freeze(k: Kernel, *, mesh: Mesh | None = None) -> Kernel:
     """
     require_domains(as_kernel(k))
     with spread_over(mesh):
-        # A tie is set up before it is resolved, and what it builds after that.
-        return snapshot(set_up(untied(set_up(detached(k)))))
+        return snapshot(set_up(untied(detached(k))))
 
 
 def snapshot(k: Kernel) -> Frozen:

@@ -11,15 +11,16 @@ import numpy as np
 from jax import Array
 
 from kmjax._linalg.arithmetic import Scaled
-from kmjax._runtime.holding import Held, hold_function, release
+from kmjax._runtime.checks import require
+from kmjax._runtime.holding import Held, decode, hold_function
 from kmjax._runtime.precision import Wide, in_float64, is_wide
 from kmjax._runtime.transforms import nan_unless, safe_sqrt, tangent_only
-from kmjax._tracing.calling import apply
+from kmjax._tracing.calling import apply, points_for
 from kmjax._tracing.labels import has_integers, require_in_range
-from kmjax._tracing.thresholds import points_for
 from kmjax.algebra import Product, Sum
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.fields import Retyped, Table, Unusable
+from kmjax.data.points import needs_float64
 from kmjax.kernel import Kernel, as_kernel
 from kmjax.params.printing import call
 from kmjax.plans.base import Embedding, Plan, Traits
@@ -27,15 +28,33 @@ from kmjax.plans.mapped import Mapped
 
 T = TypeVar("T")
 
+# A function with more weights than this is bulk work, which stays in the working precision.
+_MOST_WIDE_WEIGHTS = 1024
+
 
 def map_points(phi: Held, X: Batch) -> Batch:
-    """The batch of `phi(x)`."""
-    fn = release(phi)
+    """The batch of `phi(x)`. Float64 points keep their digits, unless `phi` is a large network."""
+    size = sum(leaf.size for leaf in jax.tree.leaves(decode(phi.value)))
+    if not needs_float64(X) or size > _MOST_WIDE_WEIGHTS:
+        return as_batch(_images(phi, X))
+    return as_batch(in_float64(lambda X: jax.tree.map(_kept, _images(phi, X)))(X))
+
+
+def _kept(x: Array) -> Any:
+    """An image on its way out of float64 work, where integers have 64 bits."""
+    if x.dtype == np.int64 and x.size:
+        fits = (x == x.astype(np.int32)).all(axis=range(1, x.ndim))
+        message = "The function's result overflows at row {}. Convert it, as in x.astype(float)."
+        require(fits, message, fits.argmin())
+    return Wide(x) if x.dtype == np.float64 else x
+
+
+def _images(phi: Held, X: Batch) -> Any:
     is_list = lambda x: isinstance(x, list)
-    point = lambda x: jax.tree.map(jnp.asarray, apply(fn, x), is_leaf=is_list)
+    point = lambda x: jax.tree.map(jnp.asarray, apply(phi, x), is_leaf=is_list)
     if has_integers(points := points_for(point, X)):
         require_in_range(point, points, "the function's domain")
-    return as_batch(jax.vmap(point)(points))
+    return jax.vmap(point)(points)
 
 
 class Warp(Kernel):

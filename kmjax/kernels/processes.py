@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from typing import Any, Self
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,12 +16,12 @@ from kmjax._linalg.distances import Coordinates, difference, reduce_coordinates,
 from kmjax._linalg.special import magnitude, polar
 from kmjax._runtime.checks import require
 from kmjax._runtime.holding import release
-from kmjax._runtime.precision import USE_X64, epsilon, is_single, rounded, unrounded
+from kmjax._runtime.precision import USE_X64, epsilon, is_single
 from kmjax._runtime.tiling import pairwise, take
 from kmjax._runtime.transforms import computed_once, nan_unless, safe_sqrt, tangent_only
 from kmjax.data.batches import Batch
 from kmjax.data.points import coordinates, vectors
-from kmjax.kernel import Kernel, as_kernel, set_up
+from kmjax.kernel import Kernel, as_kernel
 from kmjax.kernels.digits import WithDigits, digits_of, has_digits, high_and_low
 from kmjax.kernels.radial import require_order, require_single
 from kmjax.params.domains import POSITIVE, REAL, hyperparameter
@@ -162,7 +162,7 @@ class ChangePoint(WithDigits):
         require_single(self, "location")
         require_single(self, "width")
         # The location is often far larger than the width, so its digits pass through `jit` too.
-        object.__setattr__(self, "digits", digits_of(self.location))
+        object.__setattr__(self, "digits", digits_of(self.location) if is_single() else None)
 
     def __repr__(self) -> str:
         column = {} if self.column is None else {"column": self.column}
@@ -171,16 +171,13 @@ class ChangePoint(WithDigits):
     def _fine_value(self) -> Any:
         return self.location
 
-    def _set_up(self) -> Self:
-        return self._with_parts(set_up)._renewed()
-
     def exact_location(self) -> Any:
-        """`location` with its mark, and with the lost digits where `unrounded` finds them."""
+        """`location` with its mark, and with the digits that a float32 copy has lost."""
         if self.digits is None:
             return self.location
-        high, low = np.asarray(release(self.digits).rows, np.float64)
-        is_copy = lambda x: unrounded(x).dtype == np.float32 and x == high
-        return jax.tree.map(lambda x: rounded(high + low) if is_copy(x) else x, self.location)
+        high, low = np.asarray(release(self.digits.value), np.float64)
+        is_copy = lambda x: x.dtype == np.float32 and x == high
+        return jax.tree.map(lambda x: np.asarray(high + low) if is_copy(x) else x, self.location)
 
     def _plan(self) -> Plan:
         is_fine = jnp.abs(self.location) * epsilon() <= _COARSEST_SPACING * self.width

@@ -12,7 +12,7 @@ from jax import Array
 from kmjax._linalg.distances import Coordinates, squared_distances
 from kmjax._linalg.monomials import outer
 from kmjax._linalg.special import one_minus_sinc, sinc
-from kmjax._runtime.precision import float_type, in_float32, rounded, unrounded
+from kmjax._runtime.precision import as_leaf, float_type, in_float32
 from kmjax._runtime.transforms import tangent_only
 from kmjax.data.batches import Batch
 from kmjax.kernel import Kernel
@@ -147,8 +147,7 @@ def _components(values: Any, name: str) -> list[Any]:
     if not np.ndim(unwrap(values)):
         raise ValueError(f"{name} needs an entry for each component, got one number.")
     if isinstance(values, Mark):
-        entries = unrounded(values.value)
-        return [jax.tree.map(lambda _, x=x: rounded(x), values) for x in entries]
+        return [jax.tree.map(lambda _, x=x: as_leaf(x), values) for x in values.value]
     return list(values)
 
 

@@ -24,7 +24,7 @@ from jax import Array
 from kmjax._runtime.checks import require, require_rows
 from kmjax._runtime.operations import operation
 from kmjax._runtime.policy import policy
-from kmjax._runtime.precision import USE_X64, epsilon, float_type, floats, is_single, unrounded
+from kmjax._runtime.precision import USE_X64, epsilon, float_type, floats, is_single
 from kmjax._runtime.tiling import map_tiles, take
 from kmjax._runtime.transforms import any_mapped, is_traced, safe_rsqrt, safe_sqrt
 from kmjax.data.batches import Padded
@@ -245,7 +245,7 @@ def fisher_vectors(theta: Theta, bags: Any, improved: bool = False) -> Array:
     if is_traced(theta):
         origin = np.zeros(checked["means"].shape[1], dtype)
         return _fisher_vectors(checked, _cut(bags, origin), bool(improved))
-    theta = {name: np.asarray(unrounded(value), float) for name, value in unwrap(theta).items()}
+    theta = {name: np.asarray(value, float) for name, value in unwrap(theta).items()}
     origin = theta["means"].mean(axis=0).astype(dtype)
     theta["means"] = theta["means"] - origin
     with _precision_for(theta, can_widen=not is_traced(bags)):

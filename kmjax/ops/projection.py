@@ -15,6 +15,7 @@ from kmjax._runtime.policy import rows_held, rows_per_tile
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax.data.batches import Batch
 from kmjax.kernel import Kernel, as_kernel, on_plans
+from kmjax.kernels.seals import Seal, seal_field, sealed
 from kmjax.ops.approximations import feature_number, require_room_for_features
 from kmjax.params.domains import reference
 from kmjax.params.printing import call
@@ -46,6 +47,7 @@ class Projection(Kernel):
     kernel: Kernel
     num_features: int = eqx.field(static=True)
     key: Held = reference()
+    seal: Seal | None = seal_field()
 
     def __repr__(self) -> str:
         return call("project", self.kernel, self.key, self.num_features)
@@ -89,4 +91,4 @@ def project(k: Kernel, key: Array, num_features: int) -> Kernel:
     """
     check = on_plans(lambda plan: require_features(plan, "project"))
     jax.eval_shape(lambda: check(as_kernel(k)))
-    return Projection(k, feature_number(num_features), pin(require_key(key)))
+    return sealed(Projection(k, feature_number(num_features), pin(require_key(key))))

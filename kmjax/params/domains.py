@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array
 
 from kmjax._runtime.checks import require
-from kmjax._runtime.holding import Encoded, Held, PyTree, hold
-from kmjax._runtime.precision import callers_type, rounded
+from kmjax._runtime.holding import Derived, Encoded, Function, Held, PyTree, hold
+from kmjax._runtime.precision import as_leaf, callers_type
 from kmjax._runtime.transforms import concrete, detached
 from kmjax.data.fields import Unusable
 from kmjax.data.labels import require_unlabelled
@@ -195,7 +195,7 @@ def is_numbers(x: Any) -> bool:
     return isinstance(x, numbers.Real)
 
 
-def numeric(tree: PyTree, convert: Callable[[Any], Array] = rounded) -> PyTree:
+def numeric(tree: PyTree, convert: Callable[[Any], Any] = as_leaf) -> PyTree:
     """`tree` with its numbers, arrays and lists of numbers as float arrays. Modules are kept."""
 
     def leaf(x: Any) -> Any:
@@ -208,7 +208,7 @@ def numeric(tree: PyTree, convert: Callable[[Any], Array] = rounded) -> PyTree:
     return jax.tree.map(leaf, tree, is_leaf=lambda x: isinstance(x, eqx.Module) or is_numbers(x))
 
 
-def parameters(tree: PyTree, convert: Callable[[Any], Array] = rounded) -> Held:
+def parameters(tree: PyTree, convert: Callable[[Any], Any] = as_leaf) -> Held:
     """A user's pytree of parameters, held: integers and lists of numbers become float arrays."""
     return hold(numeric(tree, convert), convert)
 
@@ -217,7 +217,7 @@ def number(x: Any) -> Any:
     """One hyperparameter as a float array. A mark is kept, and so is None."""
     if x is None or isinstance(x, Mark):
         return x
-    return rounded(to_array(x) if hasattr(x, "shape") else x)
+    return as_leaf(to_array(x) if hasattr(x, "shape") else x)
 
 
 def _by_position(x: Any) -> Any:
@@ -258,8 +258,12 @@ def _children(node: Any, domain: Domain) -> Iterator[tuple[Any, Any, Domain]]:
     if isinstance(node, Mark):
         yield "", node.value, node.domain.within(domain)
         return
+    if isinstance(node, Function):
+        yield "", node._traces, _INTERNAL
+        yield "", node.value, domain
+        return
     declared = {}
-    if isinstance(node, Encoded | Unusable):
+    if isinstance(node, Encoded | Unusable | Derived):
         domain = _INTERNAL
     elif isinstance(node, eqx.Module):
         declared = {f.name: f.metadata.get("domain") for f in dataclasses.fields(node)}
@@ -273,7 +277,7 @@ def leaves(tree: Any, path: str = "", name: str = "", domain: Domain = REAL) -> 
     if jax.tree_util.all_leaves([tree]):
         yield Leaf(path, name, tree, domain)
         return
-    if isinstance(tree, eqx.Module) and not (name and isinstance(tree, Mark)):
+    if isinstance(tree, eqx.Module) and not (name and isinstance(tree, Mark | Function)):
         name = type(tree).__name__
     for key, child, inner in _children(tree, domain):
         yield from leaves(child, f"{path}{key}", f"{name}{key}", inner)

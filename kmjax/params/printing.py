@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from kmjax._runtime.holding import Encoded, Partial, Pinned, Static, is_key
+from kmjax._runtime.holding import Encoded, Function, Partial, Pinned, Static, is_key
 from kmjax.data.fields import holds_one_array
 from kmjax.params.domains import Mark
 
@@ -17,7 +17,7 @@ _SHOWN = 16  # larger arrays appear as their shape
 
 def show(x: Any) -> str:
     """A hyperparameter, a held function or a pytree of them, with natural values."""
-    if isinstance(x, Static):
+    if isinstance(x, Static | Function):
         return show(x.value)
     if isinstance(x, Encoded | Pinned):
         array = x.array if isinstance(x, Pinned) else x.decode()

@@ -140,7 +140,8 @@ class Chain(Combined):
         for part in parts:
             leaves, structure = jax.tree.flatten(part)
             stackable = all(map(eqx.is_array, leaves))
-            groups[(structure, *map(jnp.shape, leaves)) if stackable else id(part)].append(part)
+            types = ((x.shape, x.dtype) for x in leaves)
+            groups[(structure, *types) if stackable else id(part)].append(part)
         looped = lambda group: [_Loop((_stack(group, 0),), cls, len(group))]
         runs = (looped(g) if len(g) > _MOST_UNROLLED else g for g in groups.values())
         return cls(tuple(part for run in runs for part in run))
@@ -242,7 +243,9 @@ class Power(Combined):
 
 
 def _stack(trees: list[Any], axis: int) -> Any:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves, axis), *trees)
+    # With x64 off, only `lax` leaves the type of a float64 array alone.
+    stack = lambda *xs: jax.lax.concatenate([jax.lax.expand_dims(x, [axis]) for x in xs], axis)
+    return jax.tree.map(stack, *trees)
 
 
 class _Loop(Combined):

@@ -15,7 +15,7 @@ from kmjax._runtime.holding import Held
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.tiling import count, map_tiles, pairwise, take
 from kmjax._runtime.transforms import computed_once, detached
-from kmjax._tracing.thresholds import points_for
+from kmjax._tracing.calling import points_for
 from kmjax.data.batches import Batch
 from kmjax.data.fields import Table, is_field, without_origins
 from kmjax.data.points import Points, as_float_points, coordinates, vectors

@@ -69,8 +69,7 @@ def test_unix_times_without_x64(float32, dtype, span):
     expected = np.exp(-0.5 * ((offsets[:, None] - offsets) / 60.0) ** 2)
     assert_allclose(km.gram(km.RBF(60), times), expected, atol=1e-6)
     assert_allclose(km.RBF(60)(times[0], times[1]), expected[0, 1], atol=1e-6)
-    with pytest.raises(ValueError, match="x64"):
-        km.gram(km.warp(km.RBF(), lambda t: t / 60), times)
+    assert_allclose(km.gram(km.warp(km.RBF(), lambda t: t / 60), times), expected, atol=1e-6)
 
 
 def test_ordinary_float64_passes_in_silence(float32):

@@ -10,7 +10,6 @@ from jax.scipy import stats
 from numpy.testing import assert_allclose
 
 import kmjax as km
-from kmjax._tracing.calling import apply
 
 PIXELS = np.array([[200, 3, 90], [255, 0, 17]], np.uint8)
 REAL = PIXELS.astype(float)
@@ -22,7 +21,7 @@ def scaled(x):
 
 
 def called(fn, x):
-    return jax.jit(jax.vmap(lambda point: apply(fn, point)))(x)
+    return km.features(km.FeatureMap(fn), x).squeeze()
 
 
 @pytest.mark.parametrize(
@@ -39,14 +38,13 @@ def called(fn, x):
         (lambda x: x * x, REAL**2),
         (lambda x: x**5, REAL**5),
         (lambda x: (x // 2) * abs(x) - x % 7, REAL // 2 * REAL - REAL % 7),
-        (lambda x: 2 ** (x // 16) * x, 2 ** (REAL // 16) * REAL),
         (lambda x: x[1:].sum() - x.sum(), -REAL[:, 0]),
         (lambda x: (x < 256) * 0.1, np.full((2, 3), 0.1)),
         (lambda x: jnp.asarray(0.5, x.dtype) * x, REAL / 2),
         (lambda x: jax.lax.scan(lambda c, v: (c + v * v, c), 0.0, x)[0], (REAL**2).sum(axis=1)),
-        (lambda x: jnp.asarray(TABLE)[x] + x * x, 2 * REAL**2),
-        (lambda x: jnp.asarray(TABLE)[x + x], 4 * REAL**2),
-        (lambda x: (x >> 4) * 100, REAL // 16 * 100),
+        (lambda x: jnp.asarray(TABLE)[x] + x.astype(float) * x, 2 * REAL**2),
+        (lambda x: (x >> 4) * 10, REAL // 16 * 10),
+        (lambda x: abs(x[0] - x[1:]), abs(REAL[:, :1] - REAL[:, 1:])),
         (lambda x: ~x, 255 - REAL),
         (lambda x: stats.binom.logpmf(x, 300, 0.3), scipy.stats.binom.logpmf(REAL, 300, 0.3)),
     ],
@@ -60,15 +58,14 @@ def test_functions_of_bytes(precision, fn, expected):
     [
         (lambda x: x + x, np.array([True]), 2),
         (lambda x: ~x | ~x, np.array([False]), 1),
-        (lambda x: (x & x) + x, np.array([True]), 2),
         (lambda x: 2 * x - 1 if x.dtype == bool else x, np.array([False]), -1),
         (lambda x: x / 32768 if x.dtype == jnp.int16 else x, np.int16([16384]), 0.5),
         (lambda x: x / 10 if x.dtype == jnp.int32 else x, np.int32([5]), 0.5),
         (lambda x: jnp.asarray(TABLE)[x], np.int8([100]), 1e4),
         (lambda x: jnp.asarray(TABLE)[3 * x - 1] if x.dtype.kind == "i" else x, np.int32([2]), 25),
-        (lambda x: x[0] ** 2 * jnp.arange(2)[x[1]], (np.int32([10**5]), np.int32([1])), 1e10),
+        (lambda x: x[0] ** 2 * jnp.arange(2.0)[x[1]], (np.int32([10**5]), np.int32([1])), 1e10),
         (lambda x: scaled(x[0]) * x[1] * x[1], (PIXELS[1:, 0], np.uint8([100])), 1e4),
-        (lambda x: jax.lax.mul(x[0], 0.5) * jnp.arange(3)[x[1]], (np.int32([3]), np.int8([2])), 3),
+        (lambda x: jax.lax.mul(x, 0.5), np.int32([6]), 3),
     ],
 )
 def test_other_types_and_parts(precision, fn, x, expected):
@@ -83,10 +80,12 @@ def test_other_types_and_parts(precision, fn, x, expected):
         lambda x: scaled(x) * (x[1:].sum() - x.sum()),
         lambda x: jnp.asarray(TABLE)[x + x] * scaled(x),
         lambda x: ~x * x,
+        lambda x: jnp.asarray(TABLE)[x + x],
+        lambda x: 2 ** (x // 16) * x,
     ],
 )
-def test_a_function_that_depends_on_the_type_and_wraps_is_refused(precision, fn):
-    with pytest.raises(TypeError, match=r"uint8.*astype"):
+def test_a_function_that_needs_bytes_and_wraps_is_refused(precision, fn):
+    with pytest.raises(ValueError, match=r"overflows at row 0.*astype"):
         called(fn, PIXELS)
 
 
@@ -114,28 +113,45 @@ def test_bytes_in_float64_work_in_frames_and_under_jit(precision):
     assert_allclose(scores, REAL**2)
 
 
+def test_differences_of_unix_times(float32):
+    starts = np.array([1_420_070_400, 1_600_000_001, 1_735_689_600])
+    X, gaps = np.c_[starts, np.add(starts, [5, 30, 100])], np.array([5, 30, 100])
+
+    class Gaps(km.Kernel):
+        def evaluate(self, s, t):
+            return (s[1] - s[0]) * (t[1] - t[0])
+
+    for k in km.FeatureMap(lambda x: x[1] - x[0]), Gaps():
+        for points in X, X.astype(float), pd.DataFrame(X), 1000 * X - 999 * starts[:, None]:
+            scale = (np.asarray(points)[0, 1] - np.asarray(points)[0, 0]) / 5
+            assert_allclose(km.gram(k, points), scale**2 * np.outer(gaps, gaps), rtol=1e-6)
+        assert_allclose(jax.jit(km.gram)(k, X), np.outer(gaps, gaps))
+
+
 LABELLED = np.array([[0, 3], [1, 100_000], [2, 1_700_000_000]])
 look_up = lambda label: jnp.array([1.0, 2.0, 3.0])[label]
 slow = lambda *case: pytest.param(*case, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
-    ("arithmetic", "row"),
+    "arithmetic",
     [
-        (lambda n: n * n, 1),
-        slow(lambda n: n**3 % 7, 1),
-        slow(lambda n: (n + n) / 2e20, 2),
-        slow(lambda n: 1000 * n, 2),
-        slow(lambda n: n << 20, 1),
-        slow(lambda n: jnp.stack([n, n]) @ jnp.array([1, 1]), 2),
-        slow(lambda n: jnp.bincount(jnp.zeros(2, int), jnp.stack([n, n]), length=1)[0], 2),
-        slow(lambda n: jax.lax.scan(lambda c, _: (c * n, c), n, length=1)[0], 1),
+        lambda n: n * n * n,
+        slow(lambda n: n**3 % 7),
+        slow(lambda n: n << 40),
+        slow(lambda n: jnp.stack([n * n, n * n]) @ jnp.array([2, 2])),
+        slow(lambda n: jax.lax.scan(lambda c, _: (c * n, c), n, length=2)[0]),
     ],
 )
-def test_whole_numbers_that_overflow_are_refused(float32, arithmetic, row):
+def test_whole_numbers_that_overflow_are_refused(precision, arithmetic):
     k = km.FeatureMap(lambda x: look_up(x[0]) * arithmetic(x[1]))
-    with pytest.raises(ValueError, match=f"overflows at row {row}.*astype"):
+    with pytest.raises(ValueError, match=r"overflows at row 2.*astype"):
         km.features(k, LABELLED)
+
+
+def test_a_whole_result_that_needs_64_bits_is_refused(float32):
+    with pytest.raises(ValueError, match=r"overflows at row 1.*astype"):
+        km.features(km.FeatureMap(lambda x: jnp.arange(3)[x[0]] * x[1] ** 2), LABELLED)
 
 
 @pytest.mark.slow
@@ -143,6 +159,7 @@ def test_whole_numbers_that_overflow_are_refused(float32, arithmetic, row):
     ("arithmetic", "expected"),
     [
         (lambda n: n.astype(float) ** 2, [9, 1e10, 1.7e9**2]),
+        (lambda n: n * n, [9, 1e10, 1.7e9**2]),
         (lambda n: jnp.where(n < 10, n * n, n - 1), [9, 99_999, 1.7e9 - 1]),
         (lambda n: (n % 7) ** (n % 5 + 3), [3**6, 5**3, 6**3]),
         (lambda n: n.astype(jnp.uint32) * jnp.uint32(40_503), LABELLED[:, 1] * 40_503 % 2**32),
@@ -160,14 +177,11 @@ class LabelledGaps(km.Kernel):
 
 @pytest.mark.slow
 def test_overflow_and_stray_indices_in_every_kind_of_function(float32):
-    log_density = lambda w, x: w[x[0]] * (x[1] * x[1])
-    for k in LabelledGaps(), km.Fisher(log_density, np.zeros(2000), km.Identity()):
-        with pytest.raises(ValueError, match="overflows at row 1"):
-            km.gram(k, LABELLED)
-        assert np.isnan(jax.jit(km.gram)(k, LABELLED)).all()
-    K = km.gram(LabelledGaps(), LABELLED[:1], LABELLED[1:2])
-    assert np.isnan(K).all()
-    assert_allclose(km.gram(LabelledGaps(), [[0, 0], [1, 40_000]]), [[1, 2 / 2.6], [2 / 2.6, 4]])
+    k = km.Fisher(lambda w, x: w[x[0]] * (x[1] * x[1]), np.zeros(2000), km.Identity())
+    with pytest.raises(ValueError, match="overflows at row 1"):
+        km.gram(k, LABELLED)
+    assert np.isnan(jax.jit(km.gram)(k, LABELLED)).all()
+    assert_allclose(km.gram(LabelledGaps(), [[0, 0], [1, 10**5]]), [[1, 2 / 11], [2 / 11, 4]])
     for k in LabelledGaps(), km.warp(km.RBF(), lambda x: look_up(x[0])):
         with pytest.raises(ValueError, match=r"row 1 lies outside the .* domain"):
             km.gram(k, [[0, 0], [3, 0]])

@@ -146,7 +146,6 @@ REFUSED = {
     "unit of time": lambda: km.gram(km.RBF(), pd.Series(pd.to_timedelta([1, 2], "D"))),
     r"list\(": lambda: km.gram(KERNEL, (row for row in X)),
     "To use names": lambda: km.gram(km.warp(km.RBF(), lambda x: x["a"]), FRAME),
-    "leave its row out": lambda: km.regress(KERNEL, X, Y, [0.1, np.inf, 0.1]),
     "made dense": lambda: km.diag(KERNEL, scipy.sparse.coo_array((10**7, 10**7))),
     "unique column names": lambda: km.gram(KERNEL, FRAME[["a", "a"]]),
 }

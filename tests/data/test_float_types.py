@@ -1,5 +1,7 @@
 """A user's function on floats of any width: no change of type changes its meaning."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
+from jax.experimental import checkify
 from jax.scipy import stats
 from numpy.testing import assert_allclose
 
@@ -50,6 +53,39 @@ def divisor(x):
 def test_a_function_that_depends_on_the_float_type_keeps_its_meaning(float32, prepare):
     k = km.Fisher(lambda w, x: w @ prepare(x), np.zeros(3), km.Known(np.eye(3)))
     assert_allclose(km.gram(k, REAL), REAL @ REAL.T, rtol=1e-6)
+
+
+def test_a_function_means_the_same_in_an_installed_package(float32):
+    source = "lambda w, x: w * (x if x.dtype == jnp.float32 else x / 255)"
+    log_density = eval(compile(source, "/lib/site-packages/models.py", "eval"))
+    assert km.score(log_density, 0.0, np.float32([255])) == 255
+
+
+def test_julian_dates_keep_their_digits(float32):
+    dates, period = 2_460_000 + np.linspace(0, 365, 9), 0.5668
+    wound = lambda period, t: jnp.stack([f(2 * np.pi * t / period) for f in (jnp.sin, jnp.cos)])
+    expected = np.exp(np.cos(2 * np.pi * (dates[:, None] - dates) / period) - 1)
+
+    class Own(km.Kernel):
+        period: jax.Array = km.positive_field()
+
+        def evaluate(self, s, t):
+            return jnp.exp(wound(self.period, s) @ wound(self.period, t) - 1)
+
+    for phi in lambda t: wound(period, t), functools.partial(wound, period):
+        assert_allclose(km.gram(km.warp(km.RBF(), phi), dates), expected, atol=2e-6)
+    assert_allclose(km.gram(Own(period), dates), expected, atol=2e-6)
+
+
+def test_a_check_by_checkify(precision):
+    def log_density(rate, x):
+        checkify.check(x >= 0, "negative")
+        return jnp.log(rate) - rate * x
+
+    k = km.Fisher(log_density, 1.0, km.Continuous(0))
+    assert_allclose(km.diag(k, [3.0]), [4], rtol=1e-6)
+    with pytest.raises(ValueError, match="at row 1"):
+        km.score(log_density, 1.0, [1.0, -1.0])
 
 
 def test_so_does_a_loss(float32):
@@ -133,9 +169,9 @@ def test_the_type_reaches_a_loss_and_the_kernels_in_it(precision, dtype):
 
 @pytest.mark.parametrize("dtype", NARROW)
 def test_a_function_that_only_follows_the_type_is_widened(precision, dtype):
-    k = km.FeatureMap(lambda x: jnp.asarray(0.3, x.dtype) * x**3 + 1e5)
+    k = km.FeatureMap(lambda x: jnp.asarray(0.25, x.dtype) * x**3 + 1024)
     found = km.features(k, REAL.astype(dtype))
-    assert_allclose(found, 0.3 * REAL**3 + 1e5, rtol=precision(1e-6, 1e-14))
+    assert_allclose(found, 0.25 * REAL**3 + 1024, rtol=precision(1e-6, 1e-14))
 
 
 @pytest.mark.slow
@@ -170,7 +206,7 @@ def test_whole_numbers_too_large_for_their_type_are_not_taken_for_floats(float32
 def test_a_mask_of_floats(float32):
     X = km.Padded(REAL, np.tril(np.ones((3, 3))))
     k, totals = km.FeatureMap(lambda s: s.values @ s.mask), np.tril(REAL).sum(axis=1)
-    assert_allclose(km.gram(k, X, X._replace(values=2 * REAL)), 2 * np.outer(totals, totals))
+    assert_allclose(km.gram(k, X, km.Padded(2 * REAL, X.mask)), 2 * np.outer(totals, totals))
 
 
 @pytest.mark.slow

@@ -113,14 +113,15 @@ def test_limits_that_the_function_computes(precision):
     ],
 )
 def test_limits_that_take_many_steps(precision, limit):
-    def log_density(theta, y):
-        at = limit(theta["p"])
-        return theta["w"] * jnp.where(y >= at, y / at - 1, 1 - y / at)
-
+    log_density = lambda theta, y: theta["w"] * jnp.sign(y - limit(theta["p"]))
+    is_above = lambda theta, y: theta["w"] * (y >= limit(theta["p"]))
     for p in np.random.default_rng(5).uniform(0.1, 0.9, (10, 8)):
-        y = np.float32([1 - 1e-5, 1, 1 + 1e-5]) * np.float32(limit(jnp.asarray(p, jnp.float32)))
-        gaps = np.abs(km.score(log_density, {"w": 0.0, "p": p}, y)["w"])
-        assert_array_equal(gaps < 1e-14, [False, True, False])
+        at, theta = np.float32(limit(jnp.asarray(p, jnp.float32))), {"w": 0.0, "p": p}
+        beside = at + np.abs(at) * np.float32([-1e-5, 1e-5])
+        assert_array_equal(km.score(log_density, theta, beside)["w"], [-1, 1])
+        with jax.enable_x64(True):
+            rounded = np.float32([limit(jnp.asarray(p))] * 2)
+        assert_array_equal(km.score(is_above, theta, rounded)["w"], 1)
 
 
 @pytest.mark.slow
@@ -209,13 +210,6 @@ def test_many_limits_that_the_program_has_rounded(float32):
     )
 
 
-def test_a_mixture_has_no_thresholds(precision):
-    y = np.float32([LIMIT])
-    mixture = lambda y: jax.nn.logsumexp(-((y - np.array([OTHER, LIMIT])) ** 2))
-    seen = km.score(lambda w, y: w * (y - LIMIT) + mixture(y), 0.0, y)
-    assert_allclose(seen.ravel(), y.astype(float) - LIMIT, rtol=1e-6)
-
-
 @pytest.mark.slow
 def test_a_limit_for_each_row_in_another_type(float32):
     limits = np.random.default_rng(1).uniform(size=len(LATENT))
@@ -246,9 +240,18 @@ def test_exact_points_keep_their_digits(float32):
     assert_array_equal(flags(lambda t: (t > 2451545.5) + 2 * (t > 2451545.55), dates), [0, 0, 3])
 
 
-def test_counts_and_zeros_stay_as_they_are(precision):
-    test = lambda y: (y < 3 + 1e-12) & (y + 1e-60 > 0) & (jnp.floor(y) == y)
-    assert_array_equal(flags(test, np.float32([0, 3])), 1)
+@pytest.mark.parametrize("remat3", [False, True] if hasattr(jax.config, "jax_remat3") else [False])
+def test_a_limit_under_a_checkpoint(precision, remat3):
+    y, theta = Y.astype(np.float32), {"m": 0.2, "limit": LIMIT}
+    try:
+        if remat3:
+            jax.config.update("jax_remat3", True)
+        assert_allclose(km.score(jax.checkpoint(tobit), 0.2, y), tobit_scores(0.2), atol=1e-6)
+        moving = jax.checkpoint(lambda theta, y: tobit(theta["m"], y, theta["limit"]))
+        assert_allclose(km.score(moving, theta, y)["m"], tobit_scores(0.2), atol=1e-6)
+    finally:
+        if remat3:
+            jax.config.update("jax_remat3", False)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Periods, frequencies and locations keep their float64 digits in a float32 program."""
 
+import copy
 import pickle
 
 import equinox as eqx
@@ -37,6 +38,13 @@ def test_a_million_units_apart(build, expected):
     for same in k, pickle.loads(pickle.dumps(k)):
         assert_allclose(km.gram(same, T), expected, atol=3e-6)
     assert_allclose(jax.jit(lambda: km.gram(k, T))(), expected, atol=3e-6)
+
+
+def test_equal_leaves_give_equal_numbers():
+    k, points = km.Periodic(1.0, 0.7), np.array([0, 7e6 + 0.1])
+    expected = np.exp(-2 * np.sin(np.pi * points[1] / 0.7) ** 2)
+    for same in k, jax.device_get(k), copy.deepcopy(k), jax.tree.map(lambda x: 1 * x, k):
+        assert_allclose(km.gram(same, points)[0, 1], expected, atol=3e-6)
 
 
 def test_the_leaves_stay_the_hyperparameters():

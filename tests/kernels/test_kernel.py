@@ -64,18 +64,18 @@ def test_grad_of_jit_of_vmap():
     assert_allclose(*gradients)
 
 
-def test_new_values_do_not_retrace():
-    traces = []
+def test_new_values_compile_nothing(compilations):
+    def gram(i, value):
+        bound = functools.partial(
+            lambda w, b, x: w @ x + b, np.full((2, 3), i / 2), np.array([i, 1])
+        )
+        return np.asarray(km.gram(value * km.warp(km.RBF(value), bound), X))
 
-    def phi(weights, offset, x):
-        traces.append(1)
-        return weights @ x + offset
-
-    for i, value in enumerate([1, 2.0, np.float32(3), jnp.asarray(4.0)]):
-        bound = functools.partial(phi, np.full((2, 3), i / 2), np.array([i, 1]))
-        K = km.gram(value * km.warp(km.RBF(value), bound), X)
-        assert_allclose(K[0, 0], value)
-    assert len(traces) == 1
+    values = [1, 2.0, np.float32(3), jnp.asarray(4.0, float)]
+    gram(0, values[0])
+    with compilations() as found:
+        assert_allclose([gram(i, value)[0, 0] for i, value in enumerate(values)], [1, 2, 3, 4])
+    assert not found
 
 
 @pytest.mark.parametrize("bind", [functools.partial, jax.tree_util.Partial])

@@ -16,20 +16,6 @@ KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(6, 2))
 
 
-@pytest.fixture
-def compilations():
-    """The names of the programs that are compiled during the test."""
-    names = []
-
-    def record(event, *_, fun_name=None, **__):
-        if event.endswith("jaxpr_to_mlir_module_duration"):
-            names.append(fun_name)
-
-    jax.monitoring.register_event_duration_secs_listener(record)
-    yield names
-    jax.monitoring.unregister_event_duration_listener(record)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "k",
@@ -61,9 +47,9 @@ def test_a_subclass_cannot_change_half_of_a_built_in_kernel(method):
 def test_the_values_of_the_data_do_not_recompile(float32, compilations):
     Z = np.random.default_rng(0).normal(size=(7, 5))
     km.gram(km.RBF(), Z)
-    compilations.clear()
-    km.gram(km.RBF(), 100 * Z)
-    assert compilations == []
+    with compilations() as found:
+        km.gram(km.RBF(), 100 * Z)
+    assert not found
 
 
 def categorical(logits, x):
@@ -72,11 +58,11 @@ def categorical(logits, x):
 
 def test_other_operations_and_sizes_reuse_the_information(float32, compilations):
     k = km.Fisher(lambda logits, x: categorical(logits, x), np.zeros(3), km.Finite(range(3)))
-    km.gram(k, [0, 1])
-    km.gram(2 * k + km.RBF(), [0, 1, 2])
-    km.score_test(k, [0, 1])
-    jax.grad(lambda k: km.diag(k, [1]).sum())(k)
-    assert sum("_examine" in name for name in compilations) == 1
+    km.features(k, [0, 1])
+    km.features(k, [0, 1, 2])
+    with compilations() as found:
+        km.gram(2 * k + km.RBF(), [0, 1, 2])
+    assert len(found) == 1
 
 
 def location(mean, x):

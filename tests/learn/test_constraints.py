@@ -28,7 +28,9 @@ def example():
 
 
 def assert_sound(params):
-    bits = lambda tree: [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
+    bits = lambda tree: [
+        np.asarray(leaf, jnp.result_type(float)).tobytes() for leaf in jax.tree.leaves(tree)
+    ]
     assert bits(params["fisher"]) == bits(example()["fisher"])
     matrix, scale, lengthscale = map(np.float64, jax.tree.leaves(params["kernel"]))
     km.Linear(matrix), km.Constant(scale), km.RBF(lengthscale)

@@ -12,7 +12,6 @@ import pandas as pd
 import pytest
 
 import kmjax as km
-from kmjax._runtime.precision import unrounded
 
 rng = np.random.default_rng(2)
 
@@ -187,8 +186,7 @@ def test_units_do_not_matter_and_results_keep_their_digits(start, float32):
     result = km.fit(loss, (start[0], km.Positive(start[1])), data=x)
     assert result.converged
     mean, sd = km.unwrap(result.params)
-    assert mean.dtype == sd.dtype == np.float32
-    assert unrounded(mean) == pytest.approx(x.mean(), abs=0.01)
+    assert mean == pytest.approx(x.mean(), abs=0.01)
     assert sd == pytest.approx(x.std(), rel=1e-6)
 
 

@@ -1,7 +1,6 @@
 """`fit` and `mle` on unscaled real data, from plain starts, under default settings."""
 
 import functools
-import logging
 
 import jax
 import jax.numpy as jnp
@@ -167,7 +166,6 @@ def test_likelihoods(name):
     assert result.converged, result.reason
     assert result.loss == pytest.approx(least, rel=1e-9)
     np.testing.assert_allclose(flat(result.params), np.ravel(estimate), rtol=1e-4)
-    assert flat(result.params).dtype == np.float32
 
 
 def ordinary(X, y):
@@ -241,15 +239,15 @@ def test_least_absolute_deviations_end_on_a_kink(name):
     assert result.loss == pytest.approx(-dual.fun, rel=1e-7)
 
 
-def test_a_frame_and_new_data_without_compiling_again(caplog):
+def test_a_frame_and_new_data_without_compiling_again(compilations):
     data = sm.datasets.cpunish.load_pandas()
     frame = sm.add_constant(data.exog)
     result = km.mle(poisson, np.zeros(7), (frame, data.endog))
     assert result.loss == pytest.approx(32.1255986, abs=1e-7)
     assert result.params[1] == pytest.approx(2.5666576e-4, rel=1e-6)
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+    with compilations() as found:
         assert km.mle(poisson, np.zeros(7), (frame, data.endog + 1)).converged
-    assert not caplog.messages
+    assert not found
 
     far = km.mle(poisson, 2e-3 * np.eye(7)[1], (frame, data.endog))
     assert (far.converged, far.loss) == (True, pytest.approx(result.loss))

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import kmjax as km
 from kmjax._runtime.checks import require
 from kmjax._runtime.operations import float64_operation, operation
-from kmjax._runtime.precision import Wide, in_float64, rounded
+from kmjax._runtime.precision import Wide, as_leaf, in_float64
 
 BIG = 1e9
 
@@ -64,11 +64,10 @@ def test_checks_cross_the_border(float32):
         assert np.isnan(jax.jit(call)(-1.0))
 
 
-def test_a_hyperparameter_keeps_its_digits_until_it_is_updated(float32):
+def test_a_hyperparameter_keeps_its_digits_until_jax_rounds_it(float32):
     excess = float64_operation(lambda x: x - BIG)
-    value = rounded(BIG + 1)
-    assert value.dtype == np.float32
-    assert (excess(value), excess(value + 0)) == (1, 0)
+    value = as_leaf(BIG + 1)
+    assert (excess(value), excess(jax.device_get(value)), excess(jnp.asarray(value))) == (1, 1, 0)
 
 
 @pytest.mark.parametrize("float64_first", [False, True])

@@ -10,7 +10,7 @@ from kmjax._runtime.checks import Check, report
 from kmjax._runtime.holding import decode
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import detached, nan_unless
-from kmjax._tracing.thresholds import points_for
+from kmjax._tracing.calling import points_for
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points, holds_nan
 from kmjax.density.discrete import Finite
@@ -23,7 +23,7 @@ from kmjax.fisher.sources.conditional import ByRow
 def points_of(problem: Problem, X: Batch) -> Points:
     """A user's batch as the log-density will see it."""
     model, source = problem.model, problem.source
-    return source.snap(model, model.points(source.accept(X)))
+    return source.snap(model.points(source.accept(X)))
 
 
 def are_alike(X: Points, Y: Points) -> bool:

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from kmjax._runtime.precision import floats
-from kmjax._tracing.programs import CALLS, bind, carried_operands, opened
+from kmjax._tracing.programs import CALLS, bind, carried_operands, evaluate
 from kmjax.data.points import Points
 from kmjax.density.model import Model
 from kmjax.fisher.scores.outers import Outer, settled
@@ -64,23 +64,18 @@ def _constant(array: Any) -> Value:
 
 def _evaluate(program: Any, arguments: Sequence[Value]) -> list[Value]:
     """Run a jaxpr, stepping into its calls and its loops."""
-    jaxpr, constants = opened(program)
-    inputs = [*map(_constant, constants), *arguments]
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-    read = lambda atom: _constant(atom.val) if isinstance(atom, Literal) else values[atom]
-    for step in jaxpr.eqns:
-        name, operands = step.primitive.name, list(map(read, step.invars))
-        if name in _PLAIN_CALLS:
-            results = _evaluate(step.params[_PLAIN_CALLS[name]], operands)
-        elif name == "scan":
-            results = _scan(step, operands)
-        else:
-            run = _convolve if name == "conv_general_dilated" else bind
-            varies = any(x.varies for x in operands)
-            terms = functools.cache(functools.partial(terms_of, step, operands))
-            results = [Value(x, varies, terms) for x in run(step, [x.array for x in operands])]
-        values.update(zip(step.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return evaluate(program, arguments, _constant, _step)
+
+
+def _step(step: JaxprEqn, operands: list[Value]) -> list[Value]:
+    if (name := step.primitive.name) in _PLAIN_CALLS:
+        return _evaluate(step.params[_PLAIN_CALLS[name]], operands)
+    if name == "scan":
+        return _scan(step, operands)
+    run = _convolve if name == "conv_general_dilated" else bind
+    varies = any(x.varies for x in operands)
+    terms = functools.cache(functools.partial(terms_of, step, operands))
+    return [Value(x, varies, terms) for x in run(step, [x.array for x in operands])]
 
 
 def _scan(step: JaxprEqn, operands: list[Value]) -> list[Value]:

@@ -1,6 +1,5 @@
 """The information of a model of y given x."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax import Array
 
 from kmjax._integrate.cheap import Doubt
 from kmjax._integrate.refinement import Rule
-from kmjax._runtime.holding import Held, pin, release
+from kmjax._runtime.holding import Held, pin_function, release
 from kmjax._runtime.host import to_host
 from kmjax._runtime.limits import require_size
 from kmjax._runtime.operations import float64_operation
@@ -68,11 +67,10 @@ class ByRow(Source):
         return show(self.function)
 
     def at(self, covariate: Points) -> Support:
-        return apply(_support_at, covariate, given=(release(self.function),))
+        return _response_support(apply(self.function, covariate))
 
 
-def _support_at(function: Callable[[Points], Any], covariate: Points) -> Support:
-    found = function(covariate)
+def _response_support(found: Any) -> Support:
     if (support := as_support(found)) is None:
         raise TypeError(
             "The response of Conditional must give the support at one covariate, as in "
@@ -100,7 +98,7 @@ class Conditional(FromData):
         elif (support := as_support(response)) is not None:
             self.response = support
         elif callable(response) and not isinstance(response, type):
-            self.response = ByRow(pin(response))
+            self.response = ByRow(pin_function(response, "response"))
         else:
             raise TypeError(
                 "Conditional(covariates, response): the response must be a support such as "
@@ -154,10 +152,10 @@ class Conditional(FromData):
             return response.excludes(X[1])
         return jax.vmap(lambda x, y: response.at(x).excludes(take(y, None))[0])(*X)
 
-    def snap(self, model: Model, X: Points) -> Points:
+    def snap(self, X: Points) -> Points:
         if isinstance(response := self.response, Sampled):
             return X
-        snapped = lambda x, y: take(response.at(x).snap(model, take(y, None), (x,)), 0)
+        snapped = lambda x, y: take(response.at(x).snap(take(y, None)), 0)
         return X[0], jax.vmap(snapped)(*X)
 
     def support_of(self, point: Points) -> Source:
@@ -260,7 +258,7 @@ class Conditional(FromData):
 
             def summed_at(x: Points) -> Weighed:
                 f = Integrand(model, (x,))
-                return summed(f, nodes.for_integrand(f).points())
+                return summed(f, nodes.points())
 
             limit, figures = rows_per_tile(model.size * nodes.num_points()), None
             found = map_tiles(jax.vmap(summed_at), X, limit)

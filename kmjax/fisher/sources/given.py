@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax._runtime.holding import Held, pin, release
+from kmjax._runtime.holding import Function, Held, pin, pin_function, release
 from kmjax._runtime.operations import operation
 from kmjax._tracing.calling import apply
 from kmjax.data.labels import require_unlabelled
@@ -22,11 +22,6 @@ _LABELLED = (
     "Known goes by position, so these labels would be ignored. Put the entries in the order of "
     "theta, in which a dict's keys are sorted, and drop the labels with .to_numpy()."
 )
-
-
-def _as_array(x: Any) -> Any:
-    require_unlabelled(x, _LABELLED)
-    return x if callable(x) else jnp.asarray(x, float)
 
 
 class Given(Source):
@@ -76,7 +71,7 @@ class Known(Given):
 
         if not callable(value):
             value = jax.tree.map(leaf, unwrap(value), is_leaf=is_numbers)
-        self.value = pin(value)
+        self.value = pin_function(value, "value") if callable(value) else pin(value)
         self.in_float64 = getattr(value, "dtype", None) == np.float64
 
     def __repr__(self) -> str:
@@ -97,14 +92,14 @@ class Known(Given):
         return T @ (T.T @ (value if value.ndim == 2 else jnp.diag(value)) @ T) @ T.T
 
     def _as_given(self, model: Model) -> Array:
-        value = release(self.value)
+        is_function = isinstance(self.value, Function)
+        value = release(self.value.value if is_function else self.value)
         shapes = lambda tree: jax.tree.map(jnp.shape, eqx.filter(tree, eqx.is_inexact_array))
-        if callable(value) and shapes(value) != shapes(model.parameters):
+        # A diagonal that is shaped like a network can be called too.
+        if is_function and shapes(value) != shapes(model.parameters):
             is_list = lambda x: isinstance(x, list) and not isinstance(model.parameters, list)
-            as_arrays = lambda fn, theta: eqx.filter(
-                jax.tree.map(_as_array, fn(theta), is_leaf=is_list), eqx.is_array
-            )
-            value = apply(as_arrays, given=(value, release(model.theta)))
+            found = apply(self.value, given=(release(model.theta),))
+            value = jax.tree.map(lambda x: jnp.asarray(x, float), found, is_leaf=is_list)
         if shapes(value) == shapes(model.parameters):
             arrays = filter(eqx.is_inexact_array, jax.tree.leaves(value))
             return jnp.concatenate([leaf.ravel() for leaf in arrays])

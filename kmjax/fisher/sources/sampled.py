@@ -15,8 +15,9 @@ from kmjax._runtime.limits import require_size
 from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.tiling import map_tiles, sum_tiles, take
 from kmjax._runtime.transforms import detached, tangent_only
+from kmjax._tracing.calling import apply
 from kmjax.data.points import Points
-from kmjax.density.model import Model, call_on_point
+from kmjax.density.model import Model
 from kmjax.density.source import Located, Measure, Source
 from kmjax.params.domains import reference
 
@@ -56,7 +57,7 @@ class Sampled(Source):
         """Draw number `index`. A conditional sampler also takes its covariate."""
         key = jax.random.fold_in(release(self.key), index)
         given = key, release(detached(model.theta))
-        return call_on_point(release(self.sampler), *covariate, given=given, sampler=True)
+        return apply(self.sampler, *covariate, given=given, sampler=True)
 
     def measure(self, model: Model, located: Located) -> Measure:
         return sampled_measure(model, lambda i: self.draw(model, i), self.num_samples)
