@@ -194,6 +194,14 @@ def efficient_projection(inverse: Inverse, choice: Choice) -> tuple[Array, Array
     return outer - known, dimension
 
 
+def span_of(inverse: Inverse, entries: Array) -> Array:
+    """The projection onto what the scores of these `entries` of theta span, once whitened."""
+    unit, _, redundant = inverse.at_unit_diagonal()
+    flags = jnp.stack([jnp.ones_like(entries), ~entries])
+    whole, rest = jax.vmap(lambda flags: _beyond_others(unit, redundant, flags))(flags)
+    return whole - rest
+
+
 def _beyond_others(unit: Array, redundant: Array, entries: Array) -> Array:
     """The projection onto what only these `entries` of theta explain of a whitened score.
 

@@ -68,7 +68,7 @@ def _by_formula(problem: Problem) -> Wide[Information]:
         if source is support or not isinstance(source, FromData):
             return _alone(model, source, basis)
         X, weights = data_of(source)
-        total, rows = total_weight(X, weights), _rows(model, support)
+        total, rows = total_weight(X, weights), formula_rows(model, support)
         part = lambda X, weights: _over_covariates(model, source.on(X), weights, basis, total)
         # A formula is costly, so few covariates get a small tile.
         rows = min(rows, 16 ** int(np.log2(count(X)) / 4))
@@ -93,7 +93,7 @@ _NOT_CENTRED = (
 )
 
 
-def _rows(model: Model, support: ClosedForm) -> int:
+def formula_rows(model: Model, support: ClosedForm) -> int:
     """How many covariates to take at a time."""
     size = support.size * model.size
     return 1 if rows_per_tile(size) <= 8 else rows_per_tile(size)
@@ -121,7 +121,7 @@ def _over_covariates(
         return jax.tree.map(lambda x: jnp.tensordot(shares, x, 1), each(take(X, indices)))
 
     like = Moments(B, B[0], B, B[0, 0])
-    return Wide(sum_tiles(part, like, count(X), _rows(model, source.support)))
+    return Wide(sum_tiles(part, like, count(X), formula_rows(model, source.support)))
 
 
 @float64_operation
