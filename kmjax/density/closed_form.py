@@ -1,12 +1,17 @@
 """Supports whose information has a formula, and so needs no nodes."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
+import jax
 from jax import Array
 
+from kmjax._runtime.policy import policy
 from kmjax.data.points import Points
 from kmjax.density.model import Model
 from kmjax.density.support import Integrand, Placement, Support
+
+T = TypeVar("T")
 
 
 class Expectations(NamedTuple):
@@ -41,3 +46,9 @@ class ClosedForm(Support):
             f"{self!r} must be the whole support, or the whole response of a Conditional. It takes "
             "no part in a union, a product or a function of the covariate."
         )
+
+
+def along_columns(fn: Callable[[Array], T], theta: Array, basis: Array, size: int) -> T:
+    """The derivatives of `fn` along each column of `basis`, stacked. Each has `size` numbers."""
+    change, together = jax.linearize(fn, theta)[1], policy().tile_entries // size
+    return jax.lax.map(change, basis.T, batch_size=min(together, len(basis)) or None)

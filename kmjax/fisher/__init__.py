@@ -2,7 +2,10 @@
 
 from kmjax.density.continuous import Continuous
 from kmjax.density.discrete import Counts, Finite
+from kmjax.density.gaussian import Gaussian
+from kmjax.density.marginal import marginal
 from kmjax.density.model import score
+from kmjax.density.numpyro_models import from_numpyro
 from kmjax.fisher.kernel import Fisher, information
 from kmjax.fisher.problem import Relative
 from kmjax.fisher.sources.conditional import Conditional
@@ -18,11 +21,14 @@ __all__ = [
     "Empirical",
     "Finite",
     "Fisher",
+    "Gaussian",
     "Identity",
     "Known",
     "Observed",
     "Relative",
     "Sampled",
+    "from_numpyro",
     "information",
+    "marginal",
     "score",
 ]

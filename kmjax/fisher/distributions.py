@@ -19,9 +19,18 @@ from kmjax._runtime.transforms import is_traced
 from kmjax.data.batches import as_batch
 from kmjax.data.fields import without_origins
 from kmjax.data.points import Points, as_points
+from kmjax.density.arrays import FAMILIES, Build, Elementwise, Formula
 from kmjax.density.composite import as_support, is_atom
 from kmjax.density.continuous import Continuous
 from kmjax.density.discrete import Counts, Finite
+from kmjax.density.distributions import (
+    Distribution,
+    components,
+    is_hurdle,
+    kind_of,
+    log_probs,
+    unwrapped,
+)
 from kmjax.density.model import LogDensity
 from kmjax.density.source import Source
 from kmjax.density.support import Support
@@ -29,45 +38,20 @@ from kmjax.fisher.sources.conditional import Conditional
 from kmjax.fisher.sources.sampled import Sampled
 from kmjax.params.domains import parameters, unwrap
 
-Distribution = Any
-Build = Callable[..., Distribution]
 # A longer run of integers is summed as counts.
 _MOST_VALUES = 2**16
-# Shares that were rounded for display still sum to 1 within this.
-_SIMPLEX_SLACK = 1e-2
 _DRAWS, _DRAWS_PER_COVARIATE = 10_000, 100
 
 
-def _is_hurdle(distribution: Distribution) -> bool:
-    """Whether a continuous distribution has an atom at 0. NumPyro's support leaves that out."""
-    names = {cls.__name__ for cls in type(distribution).__mro__}
-    return "HurdleProbs" in names and not distribution.support.is_discrete
-
-
 def _is_censored(distribution: Distribution) -> bool:
-    return type(distribution).__name__ in ("LeftCensoredDistribution", "RightCensoredDistribution")
-
-
-def _off_zero(distribution: Distribution) -> Distribution:
-    """The distribution with any logit of exactly 0 moved aside by a negligible amount.
-
-    NumPyro's formulas for logits have two kinks there that cancel, and their derivative is wrong.
-    """
-    distribution, fields = copy.copy(distribution), vars(distribution)
-    if "base_dist" in fields:
-        distribution.base_dist = _off_zero(distribution.base_dist)
-    if "logits" in fields and type(distribution).__name__.endswith("Logits"):
-        distribution.logits = fields["logits"] + jnp.where(fields["logits"] == 0, 1e-30, 0)
-    return distribution
+    return kind_of(distribution) in ("LeftCensoredDistribution", "RightCensoredDistribution")
 
 
 def _log_prob(
     build: Build, support: Any, is_regression: bool, theta: PyTree, point: Points
 ) -> Array:
-    from numpyro.distributions import constraints
-
     *covariate, y = point if is_regression else (point,)
-    distribution = _off_zero(build(theta, *covariate))
+    distribution = copy.copy(build(theta, *covariate))
     if jnp.size(y) != math.prod(distribution.shape()):
         raise ValueError(
             f"A point has shape {jnp.shape(y)}, but a draw has shape {distribution.shape()}."
@@ -75,17 +59,7 @@ def _log_prob(
     y = jnp.reshape(y, distribution.shape())
     if support is not None and _is_censored(distribution):
         distribution.censored = is_atom(as_support(support) or as_support(support(*covariate)), y)
-    constraint = distribution.support
-    while isinstance(constraint, constraints.independent):
-        constraint = constraint.base_constraint
-    if isinstance(constraint, type(constraints.simplex)):
-        total = y.sum(axis=-1, keepdims=True)
-        y, inside = y / total, (y >= 0) & (jnp.abs(total - 1) < _SIMPLEX_SLACK)
-    elif constraint.event_dim:
-        inside = jnp.array(True)  # The checks on a matrix would reject rounded points.
-    else:
-        inside = constraint(y) | (_is_hurdle(distribution) & (y == 0))
-    return jnp.where(jnp.all(inside), distribution.log_prob(y).sum(), -jnp.inf)
+    return log_probs(distribution, y).sum()
 
 
 def _sample(build: Build, key: Array, theta: PyTree, *covariate: Points) -> Array:
@@ -93,23 +67,43 @@ def _sample(build: Build, key: Array, theta: PyTree, *covariate: Points) -> Arra
 
 
 def _bounds(distribution: Distribution) -> list[Any]:
-    defaults = {"lower_bound": -math.inf, "upper_bound": math.inf}
-    return [getattr(distribution.support, name, default) for name, default in defaults.items()]
+    """The least and the greatest value of a distribution, apart from the `Delta`s of a mixture."""
+    from numpyro.distributions import constraints
+
+    def of(support: Any) -> tuple[Any, Any]:
+        if isinstance(support, type(constraints.boolean)):
+            return 0, 1
+        return getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
+
+    ends = [of(x.support) for x in components(distribution) if kind_of(x) != "Delta"]
+    if len(ends) == 1 and not any(map(np.ndim, ends[0])):
+        return list(ends[0])
+    xp = lambda bounds: jnp if is_traced(bounds) else np
+    lower, upper = (
+        xp(x).hstack(list(map(xp(x).ravel, x))) for x in zip(*ends or [(0, 0)], strict=True)
+    )
+    return [lower.min(), upper.max()]
 
 
 def _scalar_support(distribution: Distribution, usable: tuple[bool, ...]) -> Support:
     """The support between those bounds that are `usable`. The mask sees to the others."""
-    from numpyro.distributions import constraints
-
-    if isinstance(distribution.support, type(constraints.boolean)):
-        return Finite([0, 1])
+    parts = components(distribution)
+    atoms = [x.v for x in parts if kind_of(x) == "Delta"] + [0] * any(map(is_hurdle, parts))
+    kinds = {x.support.is_discrete for x in parts if kind_of(x) != "Delta"}
+    if len(kinds) != 1 or is_traced(atoms):
+        raise ValueError(
+            "The support of this mixture cannot be read from it. Give it as a union, such as "
+            "support=km.Continuous() + km.Finite([0]). Its atoms must not depend on theta."
+        )
     ends = zip(_bounds(distribution), usable, (-math.inf, math.inf), strict=True)
     lower, upper = (bound if ok else default for bound, ok, default in ends)
-    if not distribution.support.is_discrete:
-        interval = Continuous(lower, upper)
-        return interval + Finite([0]) if _is_hurdle(distribution) else interval
-    is_short = not is_traced((lower, upper)) and float(upper) - float(lower) < _MOST_VALUES
-    return Finite(range(int(lower), int(upper) + 1)) if is_short else Counts()
+    if kinds == {False}:
+        support: Any = Continuous(lower, upper)
+    elif not is_traced((lower, upper)) and float(upper) - float(lower) < _MOST_VALUES:
+        support = Finite(range(int(lower), int(upper) + 1))
+    else:
+        support = Counts()
+    return support + Finite(np.unique(np.hstack(atoms))) if atoms else support
 
 
 def _row_support(build: Build, usable: tuple[bool, ...], theta: PyTree, x: Points) -> Support:
@@ -130,8 +124,8 @@ def _inspect(
             if not isinstance(distribution, distributions.Distribution):
                 raise TypeError(
                     f"build must return a NumPyro distribution, got {type(distribution).__name__}. "
-                    "In place of a model with numpyro.sample statements, return the distribution "
-                    "of its observed site. For a log-density, use km.Fisher itself."
+                    "For a model with numpyro.sample statements, use km.from_numpyro, or return "
+                    "the distribution of its observed site. For a log-density, use km.Fisher."
                 )
             found.append(read(distribution))
 
@@ -165,12 +159,24 @@ def _response(build: Build, theta: PyTree, x: tuple[Points, ...]) -> Any:
     return _inspect(build, lambda d: _scalar_support(d, shared), theta, x, abstract_x=True)
 
 
+def _for_arrays(build: Build, has_key: bool, distribution: Distribution) -> Support | None:
+    """The exact information of draws that are arrays, if there is one.
+
+    One without a formula may fail to converge, so a key chooses to sample it instead.
+    """
+    base = unwrapped(distribution)[0]
+    facts = build, kind_of(base), tuple(distribution.shape()), base.support.is_discrete
+    if kind_of(base) in FAMILIES:
+        return Formula(*facts)
+    return None if has_key or base.event_shape else Elementwise(*facts)
+
+
 @operation
 def _first_row(X: Any) -> Points:
     return take(without_origins(as_points(X)), 0)
 
 
-def from_numpyro(
+def read_distribution(
     build: Build,
     theta: Any,
     key: Array | None,
@@ -186,11 +192,15 @@ def from_numpyro(
     x = (_first_row(take(as_batch(covariates), slice(1))),) if is_regression else ()
     response = support
     if response is None:
-        response = _response(build, in_working_precision(unwrap(parameters(theta))), x)
+        values = in_working_precision(unwrap(parameters(theta)))
+        response = _response(build, values, x)
+        if response is None and num_samples is None:
+            read = functools.partial(_for_arrays, build, key is not None)
+            response = _inspect(build, read, values, x, abstract_x=True)
     if response is None:
         if key is None:
             raise ValueError(
-                "A draw is no scalar, so the information is sampled, which needs a key: "
+                "The information of these draws is sampled, which needs a key: "
                 "Fisher.from_distribution(build, theta, key=jax.random.key(0))."
             )
         default = _DRAWS_PER_COVARIATE if is_regression else _DRAWS

@@ -26,7 +26,7 @@ from kmjax._runtime.precision import (
 from kmjax.density.composite import as_support
 from kmjax.density.model import SMALL, LogDensity, Model, build_model, hold_theta, pin_log_density
 from kmjax.density.source import Source
-from kmjax.fisher.distributions import from_numpyro
+from kmjax.fisher.distributions import read_distribution
 from kmjax.fisher.pipeline import work_out
 from kmjax.fisher.problem import Problem, Relative, theta_alone
 from kmjax.fisher.routes.base import Metric
@@ -156,7 +156,8 @@ class Fisher(WithSetUp, Keeps16Bits):
     ) -> "Fisher":
         """The Fisher kernel of the NumPyro distribution `build(theta)`.
 
-        The information is exact if an outcome is a scalar. Otherwise it is sampled.
+        The information is exact for a scalar, a batch of independent scalars, a multivariate or
+        low-rank Normal, a Dirichlet and a Multinomial. Any other is sampled.
 
         Args:
             build: gives the distribution.
@@ -166,10 +167,11 @@ class Fisher(WithSetUp, Keeps16Bits):
                 distribution of y, and the points are pairs `(x, y)`.
             support: that of an outcome, or a function of x for it, in place of the distribution's
                 own. A left- or right-censored distribution needs it, and is censored at its atoms.
-            num_samples: the number of draws: by default 10,000, or 100 for each covariate.
+            num_samples: the number of draws: by default 10,000, or 100 for each covariate. If it is
+                given, the information of an array is sampled in any case.
             options: `structure` and `damping`.
         """
-        log_density, source = from_numpyro(build, theta, key, covariates, support, num_samples)
+        log_density, source = read_distribution(build, theta, key, covariates, support, num_samples)
         return cls(log_density, theta, source, **options)
 
     def _problem(self) -> Problem:

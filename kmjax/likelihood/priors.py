@@ -98,9 +98,25 @@ class Placed(Prior):
         return in_working_precision(self.nodes.value)
 
 
+def _draws(thetas: Any) -> Any:
+    """The draws of all chains of a NumPyro `MCMC` or of ArviZ data, or else the batch itself."""
+    if hasattr(thetas, "get_samples"):
+        return thetas.get_samples()
+    if not hasattr(thetas := getattr(thetas, "posterior", thetas), "data_vars"):
+        return thetas
+    draws = {}
+    for name, x in thetas.data_vars.items():
+        if not (axes := [axis for axis in ("chain", "draw", "sample") if axis in x.dims]):
+            raise ValueError(f"{name!r} has no axis named chain, draw or sample, but {x.dims}.")
+        values = np.asarray(x.transpose(*axes, ...))
+        draws[name] = values.reshape(-1, *values.shape[len(axes) :])
+    return draws
+
+
 class Nodes(Prior):
     """The prior with mass on the batch `thetas` alone, such as posterior draws.
 
+    `thetas` may also be a NumPyro `MCMC` that has run, or ArviZ data with a posterior.
     `weights` are non-negative, equal by default, and divided by their sum.
     """
 
@@ -108,6 +124,7 @@ class Nodes(Prior):
     thetas: Held = reference()
 
     def __init__(self, thetas: Any, weights: Any = None):
+        thetas = _draws(thetas)
         require_same_index(thetas=thetas, weights=weights)
         if isinstance(thetas, range):
             require_memory((len(thetas),), "The list of nodes", "Use km.Density.", 2, np.int64)
