@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kmjax._runtime.devices import device_count, spread
@@ -58,6 +59,22 @@ def map_tiles(fn: Callable[[Any], T], batch: Any, limit: int) -> T:
     tile = jax.checkpoint(lambda rows: fn(jax.tree.map(spread, rows)), prevent_cse=False)
     result = jax.lax.map(tile, stack_tiles(batch, limit)[0])
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[:total], result)
+
+
+def write_tiles(fn: Callable[[Any], Array], batch: Any, limit: int) -> Array:
+    """`map_tiles` for a result that is too large to copy. The last tile overlaps its neighbour."""
+    total = count(batch)
+    if total <= limit:
+        return fn(batch)
+    starts = np.minimum(np.arange(0, total, limit), total - limit)
+    tiles = take(batch, starts[:, None] + np.arange(limit))
+    like = jax.eval_shape(fn, take(tiles, 0))
+
+    def write(result: Array, tile: tuple[Any, Array]) -> tuple[Array, None]:
+        rows = jax.checkpoint(fn, prevent_cse=False)(tile[0])
+        return jax.lax.dynamic_update_slice_in_dim(result, rows, tile[1], axis=0), None
+
+    return jax.lax.scan(write, jnp.zeros((total, *like.shape[1:]), like.dtype), (tiles, starts))[0]
 
 
 def has_symbolic_count(batch: Any) -> bool:

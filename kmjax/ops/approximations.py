@@ -34,7 +34,7 @@ from kmjax.plans.base import Plan, Traits
 from kmjax.plans.combined import Combined
 from kmjax.plans.features import Features
 from kmjax.plans.mapped import Mapped
-from kmjax.plans.weighted import Weighted, _Normalized
+from kmjax.plans.weighted import Normalized, Weighted
 
 
 def feature_number(num_features: int) -> int:
@@ -166,7 +166,7 @@ def exact_plan(plan: Plan) -> Plan:
         parts = tuple(map(exact_plan, plan.parts))
         is_same = all(map(operator.is_, parts, plan.parts))
         return plan if is_same else dataclasses.replace(plan, parts=parts)
-    if isinstance(plan, Mapped | Weighted | OverBags) and not isinstance(plan, _Normalized):
+    if isinstance(plan, Mapped | Weighted | OverBags) and not isinstance(plan, Normalized):
         inner = exact_plan(plan.inner)
         return plan if inner is plan.inner else dataclasses.replace(plan, inner=inner)
     return plan

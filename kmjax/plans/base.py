@@ -13,13 +13,16 @@ from jax import Array
 from kmjax._linalg.arithmetic import Scaled, Separation
 from kmjax._linalg.distances import row_distances
 from kmjax._runtime.devices import map_devices
-from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.tiling import map_tiles, take
+from kmjax._runtime.limits import fits_in_memory
+from kmjax._runtime.policy import rows_held, rows_per_tile
+from kmjax._runtime.tiling import count, map_tiles, take, write_tiles
 from kmjax.data.batches import Batch
 
 # What a plan keeps of each point of a batch: a pytree of arrays with one row per point.
 Embedding = Any
 RowMap = Callable[[Array], Array]
+# For an H100, XLA reports 2.3 times the result for an RBF, and 4 times for a sum of three kernels.
+_COPIES_OF_A_BLOCK = 8
 
 
 class Waves(NamedTuple):
@@ -153,7 +156,9 @@ class Plan(eqx.Module):
 
     def shared_block(self, A: Embedding, B: Embedding) -> Array:
         """`block`, with its rows shared among the devices of the mesh."""
-        return map_devices(lambda A, shared: shared[0].block(A, shared[1]), A, (self, B))
+        return map_devices(
+            lambda A, shared: _block_that_fits(shared[0], A, shared[1]), A, (self, B)
+        )
 
     def terms(self, A: Embedding, B: Embedding) -> list[Term] | None:
         """`block` as a sum of simpler blocks, if a product with it is cheaper that way."""
@@ -162,6 +167,13 @@ class Plan(eqx.Module):
     def normalized(self) -> "Plan | None":
         """The plan of the normalised kernel, if there is a better one than dividing."""
         return None
+
+
+def _block_that_fits(plan: Plan, A: Embedding, B: Embedding) -> Array:
+    """`plan.block`, in tiles where memory may not hold the temporaries of a whole one."""
+    if fits_in_memory((count(A), count(B)), _COPIES_OF_A_BLOCK):
+        return plan.block(A, B)
+    return write_tiles(lambda A: plan.block(A, B), A, rows_held(count(B)))
 
 
 def embed_pair(plan: Plan, X: Batch, Y: Batch | None) -> tuple[Embedding, Embedding]:

@@ -84,7 +84,7 @@ class Weighted(Plan):
         return jax.lax.cond(extreme, lambda: Plan.squared_distances(self, A, B), accurate)
 
 
-class _Normalized(Weighted):
+class Normalized(Weighted):
     @property
     def traits(self) -> Traits:
         return super().traits._replace(stationary=self.inner.traits.stationary)
@@ -136,4 +136,4 @@ def normalize(plan: Plan) -> Plan:
     if (own := plan.normalized()) is not None:
         return own
     # The logarithms of a huge value and of its weights cancel, which float32 does not survive.
-    return widened(_Normalized(plan)) if plan.traits.leaves_range else _Normalized(plan)
+    return widened(Normalized(plan)) if plan.traits.leaves_range else Normalized(plan)

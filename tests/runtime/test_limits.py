@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.spatial.distance import cdist
 
 import kmjax as km
 from kmjax._runtime import limits, policy
@@ -91,3 +92,17 @@ def test_the_guard_and_the_policy_follow_the_default_device(monkeypatch):
         with jax.default_device(cpu):
             assert policy.policy() == policy.CPU
             assert limits.fits_in_memory((1000, 1000))
+
+
+@pytest.mark.slow
+def test_a_gram_matrix_that_nearly_fills_the_memory_needs_little_more(monkeypatch):
+    monkeypatch.setattr(limits, "_memory", lambda: 1.5 * 4 * 1013**2)
+    monkeypatch.setattr(policy, "CPU", policy.CPU._replace(held_entries=40_000))
+    X = np.random.default_rng(0).normal(size=(1013, 20)).astype("f4")
+    gram = jax.jit(lambda a, X: km.gram(km.RBF(a) + km.Matern(9.0, 0.5) * km.Linear(), X))
+    memory = gram.lower(4.0, X).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.output_size_in_bytes / 2
+    squares = cdist(X, X, "sqeuclidean")
+    K = np.exp(-squares / 32)
+    assert_allclose(gram(4.0, X), K + np.exp(-np.sqrt(squares) / 9) * (X @ X.T), atol=1e-4)
+    assert_allclose(jax.grad(lambda a: gram(a, X).sum())(4.0), np.sum(K * squares) / 64, 1e-4)
