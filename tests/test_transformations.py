@@ -139,7 +139,7 @@ def shard_map(build, X, _):
 
 
 def exported(fn, X, platforms=("cpu", "cuda")):
-    """`fn` for any number of points and two platforms, after a trip through bytes."""
+    """`fn` for any number of points and two platforms."""
     (n,), (leaves, structure) = export.symbolic_shape("n"), jax.tree.flatten(X)
     shapes = [jax.ShapeDtypeStruct((n, *x.shape[1:]), x.dtype) for x in leaves]
     flat = jax.jit(lambda leaves: fn(structure.unflatten(leaves)))

@@ -11,33 +11,8 @@ from matfree.decomp import tridiag_sym
 
 from kmjax._linalg.special import polar
 from kmjax._runtime.precision import epsilon, is_single
-from kmjax._runtime.transforms import safe_rsqrt
 
 Product = Callable[[Array], Array]
-
-
-def pivoted_cholesky(column: Product, diagonal: Array, rank: int) -> tuple[Array, Array, Array]:
-    """A greedy (rank, n) factor L with `L' L` near the matrix, its pivots, and the diagonal left.
-
-    Once the matrix is used up, further rows of L are zero. There are no derivatives.
-    """
-    diagonal = jax.lax.stop_gradient(diagonal)
-
-    def step(i: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        factor, pivots, left = state
-        pivot = jnp.argmax(left)
-        alive = left[pivot] > 16 * epsilon() * diagonal[pivot]
-        row = jax.lax.stop_gradient(column(pivot)) - factor[:, pivot] @ factor
-        row *= safe_rsqrt(jnp.where(alive, left[pivot], 0))
-        return (
-            factor.at[i].set(row),
-            pivots.at[i].set(pivot),
-            (left - row**2).at[pivot].set(-jnp.inf),
-        )
-
-    start: tuple[Array, ...] = (jnp.zeros((rank, len(diagonal))), jnp.zeros(rank, int), diagonal)
-    factor, pivots, left = jax.lax.fori_loop(0, rank, step, start)
-    return factor, pivots, jnp.maximum(left, 0)
 
 
 class Preconditioner(NamedTuple):
