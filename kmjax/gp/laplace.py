@@ -17,7 +17,7 @@ from kmjax.gp.likelihoods import Kind, Likelihood
 from kmjax.gp.predictors import Predictor
 from kmjax.gp.systems import System
 
-_MOST_FACTORISATIONS = 100
+_MOST_FACTORISATIONS = 200
 # Newton's decrement is the squared distance to the mode, in standard deviations. The search ends at
 # the first value, or below the second if round-off keeps it from falling further.
 _CONVERGED, _NEAR = 1e-18, 1e-8
