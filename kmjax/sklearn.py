@@ -420,12 +420,21 @@ class KernelClassifier(ClassifierMixin, _KernelEstimator):
         kernel: the start of the search. Give it a scale to learn, as in `1.0 * km.RBF()`.
         method: "direct", or `km.Inducing` points for many rows. Given points are trained too.
         steps: the most steps of `km.fit`. With 0 the kernel stays as it is.
+        average: whether `predict_proba` averages over the posterior. Its mode is better calibrated
+            where the classes are nearly separable.
     """
 
-    def __init__(self, kernel: km.Kernel, method: Any = "direct", steps: int | None = None):
+    def __init__(
+        self,
+        kernel: km.Kernel,
+        method: Any = "direct",
+        steps: int | None = None,
+        average: bool = True,
+    ):
         self.kernel = kernel
         self.method = method
         self.steps = steps
+        self.average = average
 
     @_in_float64
     def fit(self, X: Any, y: Any) -> Self:
@@ -454,7 +463,8 @@ class KernelClassifier(ClassifierMixin, _KernelEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """The (n, c) probabilities of `classes_`."""
         check_is_fitted(self)
-        return np.array(self.posterior_.probabilities(self._read(X, reset=False)))
+        X = self._read(X, reset=False)
+        return np.array(self.posterior_.probabilities(X, average=self.average))
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class of each point."""
