@@ -5,7 +5,6 @@ processes do not inherit that setting, and would otherwise give other numbers.
 """
 
 import collections
-import copy
 import functools
 import re
 import warnings
@@ -70,10 +69,7 @@ def _within(value: np.ndarray, domain: Domain) -> np.ndarray:
 
 
 def _on_host(kernel: Any) -> Any:
-    """`kernel` with NumPy leaves that hold every digit that it was given.
-
-    They keep those in a copy, and in a process that has x64 off.
-    """
+    """`kernel` with NumPy leaves, which a process that has x64 off does not round."""
 
     def host(leaf: Leaf) -> Any:
         if not eqx.is_inexact_array(leaf.value):
@@ -359,14 +355,6 @@ class SklearnKernel(_HoldsKernel, kernels.Kernel):
 
 class _KernelEstimator(_HoldsKernel, BaseEstimator):
     """An estimator whose points are whatever its kernel takes."""
-
-    def __sklearn_clone__(self) -> Self:
-        # The clone shares the kernel, which is immutable: a deep copy would lose its digits.
-        stand_in = copy.copy(self)
-        stand_in.kernel = None
-        clone = BaseEstimator.__sklearn_clone__(stand_in)
-        clone.kernel = self.kernel
-        return clone
 
     def _read(self, X: Any, reset: bool) -> Any:
         if isinstance(X, tuple | dict | Padded):

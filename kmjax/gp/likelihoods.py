@@ -9,16 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._runtime.checks import require
-from kmjax._runtime.holding import Held, hold_function, release
+from kmjax._runtime.holding import Held, hold_function
 from kmjax._runtime.limits import positive_integer
-from kmjax._runtime.tiling import count
-from kmjax._tracing.calling import apply, scalar
+from kmjax._tracing.calling import apply, points_for, scalar
+from kmjax._tracing.labels import has_integers, require_in_range
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.fields import without_origins
-from kmjax.data.points import Points, as_points, holds_nan
+from kmjax.data.points import Points, holds_nan
 from kmjax.gp.averaging import log_expected_density, logistic_means, softmax_means
 from kmjax.gp.labels import Classes
-from kmjax.kernels.maps import map_points
 from kmjax.params.domains import require_domains, unwrap
 
 # What is known of the curvature in advance. The first two are log-concave.
@@ -74,19 +73,15 @@ class FromFunction(Likelihood):
 
     def observations(self, y: Batch, latent: Array) -> Points:
         require_domains(self.function)
-        if count(points := as_points(y)):
-            missing = holds_nan(points)
-            require(~missing, "y is NaN in row {}. Drop or fill it.", jnp.argmax(missing))
-            # Only the checks of this call are kept, which refuse an index that is out of range.
-            map_points(functools.partial(self._function, latent[0].reshape(self.shape)), y)
+        at_first = functools.partial(self.log_density, latent[0])
+        missing = holds_nan(points := points_for(at_first, y))
+        require(~missing, "y is NaN in row {}. Drop or fill it.", jnp.argmax(missing))
+        if has_integers(points):
+            require_in_range(at_first, points, "the likelihood's domain")
         return points
 
-    @property
-    def _function(self) -> Any:
-        return release(unwrap(self.function))
-
     def log_density(self, latent: Array, y: Points) -> Array:
-        value = apply(self._function, y, given=(latent.reshape(self.shape),))
+        value = apply(unwrap(self.function), y, given=(latent.reshape(self.shape),))
         return scalar(value, "The likelihood", "It gets one observation. Sum over its parts.")
 
     def log_predictive(self, means: Array, covariances: Array, y: Points) -> Array:
