@@ -267,15 +267,17 @@ FAMILIES = [
 ]
 
 
-def errors(family: Family) -> list[str]:
+def errors(family: Family, information: Callable[..., Any]) -> list[str]:
     """For each theta, the largest error in an entry of I relative to `sqrt(I_ii I_jj)`."""
     log_density = lambda theta, x: family.log_density(x, *theta)
     cells = []
     for theta in family.thetas:
         truth = np.atleast_2d(family.information(*map(float, theta)))
         try:
-            found = km.information(km.Fisher(log_density, list(theta), family.support))
+            found = information(km.Fisher(log_density, list(theta), family.support))
         except ValueError:
+            found = np.nan
+        if np.isnan(found).any():
             cells.append("refused")
             continue
         root = np.sqrt(np.diag(truth))
@@ -285,10 +287,10 @@ def errors(family: Family) -> list[str]:
 
 def main() -> None:
     """The information is computed in float64 in any case, and x64 only keeps it from rounding."""
-    print("| Family | theta | Error |\n|---|---|---|")
+    print("| Family | theta | Direct call | Under `jit` |\n|---|---|---|---|")
     for family in FAMILIES:
         with jax.enable_x64(True):
-            cells = errors(family)
-        for theta, cell in zip(family.thetas, cells, strict=True):
+            cells = errors(family, km.information), errors(family, jax.jit(km.information))
+        for theta, direct, compiled in zip(family.thetas, *cells, strict=True):
             shown = ", ".join(f"{value:g}" for value in theta)
-            print(f"| {family.name} | {shown} | {cell} |", flush=True)
+            print(f"| {family.name} | {shown} | {direct} | {compiled} |", flush=True)
