@@ -6,6 +6,7 @@ NumPy. Code that takes its functions from `namespace` runs both there and under 
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from kmjax._runtime.devices import current_mesh
 from kmjax._runtime.island import on_island
-from kmjax._runtime.precision import callers_type
+from kmjax._runtime.precision import callers_type, float_type
 from kmjax._runtime.tiling import count
 from kmjax._runtime.transforms import detached, is_traced
 
@@ -26,6 +27,12 @@ T = TypeVar("T")
 _SHORT_TILE, _LONG_TILE = (2**10, 2**16), (2**13, 2**20)
 # A job is long if it would take more than this many of the short tiles.
 _FEW_TILES = 16
+
+# With more points than this, one program for all of them is quick enough to repay its wait.
+MOST_POINTS = 2**16
+
+# What `remembered` keeps, by the identity of its tree.
+_memory: dict[int, tuple[Any, Any]] = {}
 
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
@@ -107,3 +114,20 @@ def map_on_host(fn: Callable[[Any, int], T], batch: Any, size: int) -> T:
     parts, total = [fn(*tile) for tile in host_tiles(batch, size)], count(batch)
     join = lambda *tiles: (tiles[0] if len(tiles) == 1 else np.concatenate(tiles))[:total]
     return jax.tree.map(join, *to_host(parts))
+
+
+def remembered(tree: Any, work: Callable[[], T]) -> T:
+    """`work()`, which depends only on a small tree and the precision, kept while that tree lives.
+
+    Under a transformation or on a mesh, the work is done afresh.
+    """
+    leaves = jax.tree.leaves(tree)
+    if not (is_untransformed() and is_local(leaves)):
+        return work()
+    # A tree is immutable, but a NumPy leaf may be the user's own, and be written to.
+    contents = [x.tobytes() for x in leaves if isinstance(x, np.ndarray)]
+    state, known = (float_type(), callers_type(), contents), _memory.get(id(tree))
+    if known is None or known[0] != state:
+        _memory[id(tree)] = known = state, work()
+        weakref.finalize(tree, _memory.pop, id(tree), None)
+    return known[1]

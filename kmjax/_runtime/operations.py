@@ -1,5 +1,6 @@
 """Compiled operations: what crosses their border, and in which precision."""
 
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -7,8 +8,9 @@ from typing import Any, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from kmjax._runtime.checks import checked, collect, report
+from kmjax._runtime.checks import Check, checked, collect, report
 from kmjax._runtime.devices import run_on_mesh
 from kmjax._runtime.holding import Pinned, decode
 from kmjax._runtime.limits import require_memory
@@ -28,6 +30,8 @@ T = TypeVar("T")
 
 # The name of an operation in a trace starts with this.
 NAME_PREFIX = "kmjax_"
+# Where `repeated` learns which program an operation has run, and on which arrays.
+_noted: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("noted")
 
 
 def operation(fn: Callable[P, T]) -> Callable[P, T]:
@@ -46,7 +50,13 @@ def operation(fn: Callable[P, T]) -> Callable[P, T]:
 
 def float64_operation(fn: Callable[P, T]) -> Callable[P, T]:
     """`operation` with float64 as the working precision, as in `precision.in_float64`."""
-    return functools.wraps(fn)(_compiled(in_float64(fn), fn.__name__, with_all_digits))
+    return functools.wraps(fn)(_compiled(in_float64(fn), fn.__name__, _widened))
+
+
+def _widened(leaf: Any) -> Any:
+    """With x64 on, `jit` itself keeps the digits of a NumPy array, and far sooner."""
+    is_kept = type(leaf) is np.ndarray and leaf.dtype == float_type() == np.float64
+    return leaf if is_kept else with_all_digits(leaf)
 
 
 @functools.cache
@@ -73,7 +83,11 @@ def _compiled(fn: Callable[..., T], name: str, admit: Callable[[Any], Any]) -> C
         is_traced = [eqx.is_array(leaf) or isinstance(leaf, float) for leaf in leaves]
         traced = [admit(x) if flag else None for x, flag in zip(leaves, is_traced, strict=True)]
         static = tuple(None if flag else x for x, flag in zip(leaves, is_traced, strict=True))
-        return run_on_mesh(lambda xs: compiled(xs, static, structure), traced)
+        program = lambda arrays: compiled(arrays, static, structure)
+        outcome = run_on_mesh(program, traced)
+        # Operations inside this one have ended by now, so the outermost is noted last.
+        _noted.get([])[:] = program, traced
+        return outcome
 
     def on_arguments(arguments: Any) -> Any:
         is_pinned = lambda x: type(x) is Pinned
@@ -90,10 +104,42 @@ def _compiled(fn: Callable[..., T], name: str, admit: Callable[[Any], Any]) -> C
     def call(*args: Any, **kwargs: Any) -> T:
         # An operation is keyed on its own functions, also inside the trace of another function.
         with occasion(0):
-            result, checks, ok = on_arguments((args, kwargs))
-        # One flag stands for all, so that a sound call costs one read from the device.
-        if checks and not concrete(ok):
-            report(checks)
+            return _reported(*on_arguments((args, kwargs)))
+
+    return call
+
+
+def _reported(result: T, checks: list[Check], ok: Any) -> T:
+    # One flag stands for all, so that a sound call costs one read from the device.
+    if checks and not concrete(ok):
+        report(checks)
+    return result
+
+
+def repeated(compiled: Callable[..., T], *shared: Any) -> Callable[..., T]:
+    """`partial(compiled, *shared)` for a loop on the host, whose other arguments hold NumPy arrays.
+
+    Only the first call with such arrays crosses the border. Later ones go straight to its program.
+    """
+    known: dict[Any, list[Any]] = {}
+
+    def call(*rest: Any) -> T:
+        arrays, structure = jax.tree.flatten(rest)
+        if noted := known.setdefault((structure, *((x.shape, x.dtype) for x in arrays)), []):
+            program, first = noted
+            own = zip(arrays, first[-len(arrays) :], strict=True)
+            with occasion(0):
+                return _reported(
+                    *program(
+                        first[: -len(arrays)] + [x.astype(y.dtype, copy=False) for x, y in own]
+                    )
+                )
+        token = _noted.set(found := list[Any]())
+        try:
+            result = compiled(*shared, *rest)
+        finally:
+            _noted.reset(token)
+        noted += found
         return result
 
     return call

@@ -14,6 +14,7 @@ from kmjax._integrate.refinement import Rule
 from kmjax._runtime.checks import collect
 from kmjax._runtime.holding import Held, release
 from kmjax._runtime.limits import require_memory
+from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import callers_type, rounded_to
 from kmjax._runtime.tiling import count, map_tiles, take
@@ -49,8 +50,7 @@ def summed(f: Integrand, nodes: Points) -> Weighed:
     return Weighed(nodes, jax.nn.softmax(values), jax.nn.logsumexp(values))
 
 
-def _as_points(_: None, X: Batch) -> Points:
-    return as_points(X)
+_as_points = float64_operation(as_points)
 
 
 class Finite(Joinable):
@@ -93,7 +93,7 @@ class Finite(Joinable):
         elif f.covariates is None:
             values = f.scorer.points(self.example())
         else:
-            values = f.scorer.by_tiles(_as_points, None, self.example())
+            values = f.scorer.by_tiles(_as_points, self.example())
         nodes = jax.tree.map(lambda x: np.broadcast_to(x, (f.rows, *x.shape)), values)
         log_probs, scores = f(nodes)
         no_error = np.zeros((1, count(values)))

@@ -1,5 +1,6 @@
 """The one compiled copy of a log-density that all direct calls share."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Callable
@@ -11,10 +12,10 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from kmjax._runtime.host import float64_on_host, host_tiles, map_on_host, tile_size
-from kmjax._runtime.operations import float64_operation, operation_in
+from kmjax._runtime.host import float64_on_host, host_tiles, map_on_host, tile_size, to_host
+from kmjax._runtime.operations import float64_operation, operation_in, repeated
 from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.precision import Wide, is_16_bit, with_all_digits
+from kmjax._runtime.precision import Wide, is_16_bit
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import detached
 from kmjax.data.batches import Batch
@@ -39,8 +40,8 @@ class Scorer:
     """
 
     def __init__(self, model: Model, rows: int):
-        self.model, self.rows = jax.tree.map(with_all_digits, model), rows
-        leaves = jax.tree.leaves(self.model.parameters)
+        self.model, self.rows, self._score_tile = model, rows, repeated(_score_tile, model)
+        leaves = jax.tree.leaves(model.parameters)
         self.theta = np.concatenate([np.asarray(x, np.float64).ravel() for x in leaves])
         self.size, self.is_16_bit = len(self.theta), any(map(is_16_bit, leaves))
 
@@ -53,33 +54,33 @@ class Scorer:
         moved.theta = parameters
         return moved
 
-    def scores(self, X: Points, gain: Any = 1.0, parameters: Any = None) -> tuple[Any, Any]:
+    def for_job(self, rows: int) -> "Scorer":
+        sized = copy.copy(self)
+        sized.rows = rows
+        return sized
+
+    def scores(self, X: Points, gain: Any = 1.0) -> tuple[Any, Any]:
         """The log-densities and the (n, P) scores of a plain batch. See `Model.scores`."""
-        theta = self.theta if parameters is None else parameters
-        one = lambda tile, real: _score_tile(
-            self.model, theta, np.float64(gain), tile, np.int32(real)
-        )
+        gain = np.array(gain, float)
+        one = lambda tile, real: self._score_tile(self.theta, gain, tile, np.int32(real))
         with float64_on_host():
             return map_on_host(one, X, self._tile_size(X))
 
     def log_probs(self, X: Points, parameters: Any = None) -> Any:
         """The log-density of each point of a plain batch."""
-        return self.scores(X, parameters=parameters)[0]
+        return (self if parameters is None else self.at(parameters)).scores(X)[0]
 
     def points(self, X: Batch) -> Points:
         """A batch that is not empty as the log-density will see it, checked."""
-        return self.by_tiles(Model.points, self.model, X)
+        return self.by_tiles(repeated(operation_in(True, Model.points), self.model), X)
 
-    def by_tiles(self, fn: Callable[[Any, Batch], T], shared: Any, X: Batch) -> T:
-        """`fn(shared, X)` in float64, for a function that treats each point alone."""
-        compiled = operation_in(True, fn)
+    def by_tiles(self, fn: Callable[[Batch], T], X: Batch) -> T:
+        """`fn(X)` in float64, for a `repeated` operation that treats each point alone."""
         with float64_on_host():
-            try:
-                return map_on_host(lambda tile, _: compiled(shared, tile), X, self._tile_size(X))
-            except ValueError:
-                pass
+            with contextlib.suppress(ValueError):
+                return map_on_host(lambda tile, _: fn(tile), X, self._tile_size(X))
             # An error must count its row in the whole batch.
-            return compiled(shared, X)
+            return fn(to_host(X))
 
     def _tile_size(self, X: Batch) -> int:
         return tile_size(self.rows, self.size + _entries(X))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -208,6 +209,18 @@ class FromData(Source):
 
     def stand_in(self) -> Source:
         return self.on(take(to_host(self.batch), slice(1)))
+
+    def rounded_up(self) -> "FromData":
+        """An equal source with one of 16 lengths to an octave, so that few programs serve."""
+        total = self.total
+        if not (more := -total % (1 << max(total.bit_length() - 5, 0))):
+            return self
+        counts = np.ones(total) if self.weights is None else to_host(release(self.weights))
+        filled = jax.tree.map(lambda x: np.concatenate([x, x[:more]]), to_host(self.batch))
+        # The rows that fill up are sound already, so they need not pass through `weighted_batch`.
+        source = self.on(filled)
+        object.__setattr__(source, "weights", pin(np.append(counts, np.zeros(more))))
+        return source
 
     def in_portions(
         self, measure_of: Callable[[np.ndarray], Measure], each: int

@@ -1,7 +1,6 @@
 """The Fisher kernel."""
 
 import numbers
-import weakref
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -12,20 +11,18 @@ from jax import Array
 
 from kmjax._runtime.checks import checked, report
 from kmjax._runtime.holding import Held
-from kmjax._runtime.host import is_local, is_untransformed
+from kmjax._runtime.host import remembered
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.precision import (
     Keeps16Bits,
     Wide,
-    callers_type,
-    float_type,
     in_working_precision,
     with_all_digits,
 )
 from kmjax.density.composite import as_support
 from kmjax.density.model import SMALL, LogDensity, Model, build_model, hold_theta, pin_log_density
-from kmjax.density.source import Source
+from kmjax.density.source import FromData, Source
 from kmjax.fisher.distributions import read_distribution
 from kmjax.fisher.pipeline import work_out
 from kmjax.fisher.problem import Problem, Relative, theta_alone
@@ -62,9 +59,6 @@ _CHOICES = """A log-density does not say where its mass lies, so choose one:
   km.Empirical(X)                      the mean over data (the empirical Fisher)
   km.Observed(X)                       minus the mean Hessian over data
   km.Known(value), km.Identity()       a given matrix or diagonal, or none"""
-
-# For each living kernel that has been called directly, its state then and its information.
-_worked_out: dict[int, tuple[Any, "ReadyFisher"]] = {}
 
 
 def _as_damping(damping: Any) -> Any:
@@ -181,19 +175,10 @@ class Fisher(WithSetUp, Keeps16Bits):
         return Problem(model, source, damping, self.structure, self.normalized)
 
     def _set_up(self) -> "ReadyFisher":
-        """A small kernel that is called directly does this work once, as it cannot change."""
-        leaves = jax.tree.leaves(self)
-        if not (is_untransformed() and is_local(leaves)) or sum(map(np.size, leaves)) > SMALL:
-            return ReadyFisher.of(self._problem())
-        # NumPy leaves can be written to, and the precision is JAX's to change.
-        state = float_type(), callers_type(), [np.asarray(x).tobytes() for x in leaves]
-        if (known := _worked_out.get(id(self))) is not None and known[0] == state:
-            return known[1]
-        found = ReadyFisher.of(problem := self._problem())
-        if problem.streamed is None:
-            _worked_out[id(self)] = state, found
-            weakref.finalize(self, _worked_out.pop, id(self), None)
-        return found
+        work = lambda: ReadyFisher.of(self._problem())
+        is_small = sum(map(np.size, jax.tree.leaves(self))) <= SMALL
+        is_streamed = isinstance(self.information, FromData) and self.information.streamed
+        return remembered(self, work) if is_small and not is_streamed else work()
 
 
 class ReadyFisher(WithHostPlan):

@@ -20,7 +20,7 @@ from kmjax._integrate.cheap import Doubt
 from kmjax._linalg.whitening import reciprocal
 from kmjax._runtime.checks import require
 from kmjax._runtime.holding import decode
-from kmjax._runtime.host import float64_on_host, has_values, to_host
+from kmjax._runtime.host import float64_on_host, has_values, is_local, is_untransformed, to_host
 from kmjax._runtime.operations import float64_operation, operation_in
 from kmjax._runtime.precision import Wide, in_working_precision, is_single, with_all_digits
 from kmjax._runtime.transforms import branch, detached, is_traced, tangent_only
@@ -102,6 +102,14 @@ def _by_portions(problem: Problem, builder: Builder, cheaply: bool) -> Wide[Info
 
 
 def _compiled(problem: Problem) -> Wide[Information]:
+    source, is_small = problem.source, problem.model.size <= SMALL and problem.streamed is None
+    if (
+        isinstance(source, FromData)
+        and is_small
+        and is_untransformed()
+        and is_local(decode(source))
+    ):
+        problem = dataclasses.replace(problem, source=source.rounded_up())
     still = detached(problem)
     located = detached(still.source.locate(still.model))
     builder, float64 = choose_route(still, located)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from kmjax._runtime.transforms import detached, is_traced
 from kmjax.data.batches import Batch
 from kmjax.kernel import Kernel
 from kmjax.kernels.freezing import Frozen
@@ -35,5 +36,5 @@ class WithHostPlan(Kernel):
 def host_plan(k: Kernel) -> HostPlan:
     """That of a kernel whose set-up work is done. For most kernels it leaves all to the plan."""
     while isinstance(k, Frozen):
-        k = k.thawed() if isinstance(k.kernel, WithHostPlan) else k.kernel
+        k = detached(k.kernel) if is_traced(k) else k.kernel
     return k._host_plan() if isinstance(k, WithHostPlan) else HostPlan()

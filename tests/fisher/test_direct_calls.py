@@ -1,7 +1,5 @@
 """Direct calls, which share one compiled copy of the log-density."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,22 +39,6 @@ def test_an_error_counts_its_row_in_the_whole_batch():
         Scorer(model, 100).points(as_batch(np.r_[[0] * 2000, 2]))
 
 
-@contextlib.contextmanager
-def compilations():
-    """Gives a list that gains an entry for each program that is compiled or fetched."""
-    found = []
-
-    def note(event, seconds, **details):
-        if event.endswith("backend_compile_duration"):
-            found.append(details["fun_name"])
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        yield found
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
-
-
 def poisson(beta, point):
     return stats.poisson.logpmf(point[1], jnp.exp(point[0] @ beta))
 
@@ -72,7 +54,7 @@ def design(n):
 BETA = np.array([0.5, 0.8])
 
 
-def test_another_number_of_points_compiles_nothing(float32):
+def test_another_number_of_points_compiles_nothing(float32, compilations):
     def features(n):
         k = km.Fisher(poisson, BETA + 1 / n, km.Conditional(design(n), km.Counts()))
         return km.features(k, (design(n), np.arange(n) % 5)), km.information(k)
@@ -161,3 +143,17 @@ def test_gradients_of_a_weighted_and_damped_regression(precision, empirical):
 
     found, expected = (jax.grad(f, (0, 1))(jnp.asarray(BETA), 0.1) for f in (total, truth))
     assert_allclose(np.hstack(found), np.hstack(expected), rtol=precision(1e-4, 1e-10))
+
+
+@pytest.mark.slow
+def test_nearby_numbers_of_points_share_the_programs_of_other_structures(float32, compilations):
+    def information(n):
+        source = km.Conditional(design(n), km.Counts(), np.arange(n) % 3)
+        return km.information(km.Fisher(poisson, BETA, source, structure="diagonal"))
+
+    information(201)
+    with compilations() as compiled:
+        found = information(206)
+    x, weights = design(206), np.arange(206) % 3
+    assert compiled == []
+    assert_allclose(np.diag(found), weights * np.exp(x @ BETA) @ x**2 / weights.sum(), rtol=1e-6)

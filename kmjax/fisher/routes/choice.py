@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kmjax._runtime.host import MOST_POINTS
 from kmjax._runtime.limits import fits_in_memory, require_memory
 from kmjax._runtime.operations import operation_in
 from kmjax.density.model import SMALL
@@ -45,7 +46,8 @@ def host_builder(problem: Problem) -> Builder | None:
     """The builder of a concrete problem that the host takes with one compiled scorer, if any."""
     size, rows = problem.model.size, problem.source.num_points() or 0
     is_plain = problem.structure == "full" and problem.normalized and problem.streamed is None
-    if is_plain and size <= SMALL and not problem.model.is_16_bit and rows * size**2 <= _QR_WORK:
+    is_small = size <= SMALL and rows <= MOST_POINTS and rows * size**2 <= _QR_WORK
+    if is_plain and is_small and not problem.model.is_16_bit:
         return ByQR(problem.damped)
     return None
 

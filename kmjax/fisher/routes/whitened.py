@@ -1,5 +1,7 @@
 """The plan of a Fisher kernel whose features are short enough to hold."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,8 +9,15 @@ import numpy as np
 from jax import Array
 
 from kmjax._runtime.holding import decode
-from kmjax._runtime.host import float64_on_host, has_values, namespace, to_host
-from kmjax._runtime.operations import float64_operation
+from kmjax._runtime.host import (
+    MOST_POINTS,
+    float64_on_host,
+    has_values,
+    namespace,
+    remembered,
+    to_host,
+)
+from kmjax._runtime.operations import float64_operation, repeated
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Wide, in_float64, in_working_precision
 from kmjax._runtime.tiling import count, map_tiles
@@ -74,7 +83,8 @@ class Whitened(Features):
         """
         problem = self.problem.value
         is_plain = not (problem.is_large or problem.centres_each_point or problem.model.is_16_bit)
-        if not (is_plain and has_values(self, constant=(X, problem.source)) and count(X)):
+        is_concrete = is_plain and has_values(self, constant=(X, problem.source))
+        if not (is_concrete and 0 < count(X) <= MOST_POINTS):
             return None
         if (scored := scores_on_host(problem, X)) is None:
             return None
@@ -89,12 +99,15 @@ class Whitened(Features):
 
 def scores_on_host(problem: Problem, X: Batch) -> tuple[Points, np.ndarray, np.ndarray] | None:
     """A user's points, their log-densities and their scores in NumPy, or None if a point is bad."""
-    model, source = decode(detached((problem.model, problem.source)))
-    scorer, plain = (
-        Scorer(model, count(X)),
-        Problem(model, source.stand_in(), None, "full", problem.normalized),
-    )
-    X, outside = scorer.by_tiles(_admitted, plain, X)
+
+    def programs() -> tuple[Scorer, Any]:
+        model, source = decode(detached((problem.model, problem.source)))
+        plain = Problem(model, source.stand_in(), None, "full", problem.normalized)
+        return Scorer(model, 0), repeated(_admitted, plain)
+
+    scorer, admitted = remembered(problem, programs)
+    scorer = scorer.for_job(count(X))
+    X, outside = scorer.by_tiles(admitted, X)
     log_probs, S = scorer.scores(X)
     is_good = np.isfinite(log_probs).all() and np.isfinite(S).all() and not outside.any()
     return (X, log_probs, S) if is_good else None
@@ -113,6 +126,7 @@ def _whitened(metric: Metric, centre: Array | None, log_probs: Array, S: Array) 
     return metric.whiten(S), log_probs, finite, metric.squared_parts(S)
 
 
+@float64_operation
 def _admitted(problem: Problem, X: Batch) -> tuple[Points, Array]:
     X = points_of(problem, X)
     return X, lies_outside(problem, X)

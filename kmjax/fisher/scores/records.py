@@ -3,6 +3,7 @@
 All records have the same methods. A vector over the parameters is in `ravel_pytree` order.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable
@@ -30,7 +31,10 @@ def _side_by_side(parts: list[Array]) -> Array:
     return parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis=-1)
 
 
-class Dense(eqx.Module):
+# `Dense` and `Scores` are made in the host's loops, where an Equinox module would be slow.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dense:
     """The scores themselves, as an (n, size) matrix."""
 
     values: Array
@@ -250,7 +254,9 @@ def term_products(first: tuple[Term, ...], second: tuple[Term, ...]) -> Array:
 Record = Dense | Factored
 
 
-class Scores(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Scores:
     """The records of all of theta, side by side."""
 
     records: tuple[Record, ...]

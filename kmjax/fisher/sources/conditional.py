@@ -12,7 +12,7 @@ from kmjax._integrate.refinement import Rule
 from kmjax._runtime.holding import Held, pin_function, release
 from kmjax._runtime.host import to_host
 from kmjax._runtime.limits import require_size
-from kmjax._runtime.operations import float64_operation
+from kmjax._runtime.operations import float64_operation, operation_in, repeated
 from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import count, map_each, map_tiles, take
@@ -162,7 +162,7 @@ class Conditional(FromData):
         return self._response_at(point[0])
 
     def _points(self, model: Model) -> Points:
-        return _covariates((self.response, model), self.batch)
+        return _covariates(self.response, model, self.batch)
 
     def locate(self, model: Model) -> Located:
         if isinstance(self.response, Finite | Sampled):
@@ -194,7 +194,7 @@ class Conditional(FromData):
             raise Doubt
         nodes = response.num_points() or _CHEAP_NODES
         scorer = Scorer(model, self.total * nodes)
-        X = scorer.by_tiles(_covariates, (response, model), self.batch)
+        X = scorer.by_tiles(repeated(operation_in(True, _covariates), response, model), self.batch)
         first = response.sheet(HostIntegrand(scorer, take(X, slice(1))), None)
 
         def measure_of(rows: np.ndarray) -> Measure:
@@ -207,7 +207,7 @@ class Conditional(FromData):
     def _adaptive_portions(self, model: Model, response: Support | ByRow) -> Portions:
         """A few covariates at a time, and always as many, so that one compiled rule serves."""
         batch, scorer = to_host(self.batch), Scorer(model, self.total * _PANELS)
-        X = scorer.by_tiles(_covariates, (response, model), batch)
+        X = scorer.by_tiles(repeated(operation_in(True, _covariates), response, model), batch)
         support = response.at(take(X, 0))
         each = _ADAPTIVE_COVARIATES * policy().side_by_side if support.dimension <= 1 else 1
 
@@ -280,15 +280,15 @@ class Conditional(FromData):
         return Measure(groups * each, tile, "exact", groups, log_mass, figures, support)
 
 
-def _covariates(shared: tuple[Support | ByRow | Sampled, Model], batch: Batch) -> Points:
+def _covariates(response: Support | ByRow | Sampled, model: Model, batch: Batch) -> Points:
     """The covariates as the log-density will see them, checked beside one response."""
-    (response, model), X = shared, as_points(batch)
+    X = as_points(batch)
     if isinstance(response, Sampled):
         y = response.draw(model, jnp.zeros((), int), take(X, 0))
     else:
         y = take(as_points(response.at(take(X, 0)).example()), 0)
-    repeated = jax.tree.map(lambda a: jnp.broadcast_to(a, (count(X), *jnp.shape(a))), y)
-    return model.points((batch, repeated))[0]
+    beside = jax.tree.map(lambda a: jnp.broadcast_to(a, (count(X), *jnp.shape(a))), y)
+    return model.points((batch, beside))[0]
 
 
 @float64_operation
