@@ -197,10 +197,10 @@ class _Composite(Joinable):
     def excludes(self, X: Points) -> Array:
         return jnp.stack([cell.excludes(X) for cell in self.cells()]).all(axis=0)
 
-    def onto_atoms(self, X: Points) -> Points:
+    def snap(self, X: Points) -> Points:
         for cell in self.cells():
             own = zip(cell.parts, cell.shape.flatten_up_to(X), strict=True)
-            X = jax.tree.unflatten(cell.shape, [part.onto_atoms(x) for part, x in own])
+            X = jax.tree.unflatten(cell.shape, [part.snap(x) for part, x in own])
         return X
 
     def _completions(self) -> list[_Completion]:

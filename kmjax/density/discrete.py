@@ -122,7 +122,7 @@ class Finite(Joinable):
     def excludes(self, X: Points) -> Array:
         return ~self._nearest(X)[1]
 
-    def onto_atoms(self, X: Points) -> Points:
+    def snap(self, X: Points) -> Points:
         values = jax.tree.leaves(self.example())
         if not any(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in values):
             return X

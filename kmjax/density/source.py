@@ -217,6 +217,8 @@ class FromData(Source):
             return self
         counts = np.ones(total) if self.weights is None else to_host(release(self.weights))
         filled = jax.tree.map(lambda x: np.concatenate([x, x[:more]]), to_host(self.batch))
+        with jax.enable_x64(True):
+            filled = jax.device_put(filled)
         # The rows that fill up are sound already, so they need not pass through `weighted_batch`.
         source = self.on(filled)
         object.__setattr__(source, "weights", pin(np.append(counts, np.zeros(more))))

@@ -161,13 +161,6 @@ class Support(Source):
         """The support of the response at one covariate."""
         return self
 
-    def onto_atoms(self, X: Points) -> Points:
-        """The points, with each that equals an atom up to rounding moved onto it."""
-        return X
-
-    def snap(self, X: Points) -> Points:
-        return self.onto_atoms(X)
-
     def locate(self, model: Model) -> Located:
         return _locate(self, model)
 
