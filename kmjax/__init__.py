@@ -6,7 +6,7 @@ from kmjax.data.streams import Stream
 from kmjax.fisher import *
 
 # The name `kmjax.fit` is the function, which hides the package that it comes from.
-from kmjax.fit import constrained, fit, hyperparameters, mle, unconstrain
+from kmjax.fit import Verdict, constrained, fit, hyperparameters, mle, unconstrain
 from kmjax.gp import *
 from kmjax.io import load, save
 from kmjax.kernel import Kernel
@@ -20,7 +20,7 @@ __version__ = "0.1.0"
 __all__ = ["Kernel", "Padded", "Stream"]
 __all__ += ["Bounded", "Fixed", "Positive", "PositiveDefinite", "Simplex"]
 __all__ += ["load", "pad", "save", "unwrap"]
-__all__ += ["constrained", "fit", "hyperparameters", "mle", "unconstrain"]
+__all__ += ["Verdict", "constrained", "fit", "hyperparameters", "mle", "unconstrain"]
 __all__ += fisher.__all__
 __all__ += gp.__all__
 __all__ += kernels.__all__

@@ -5,5 +5,6 @@ from kmjax.fit.fitting import fit
 from kmjax.fit.free import unconstrain
 from kmjax.fit.listing import hyperparameters
 from kmjax.fit.mle import mle
+from kmjax.fit.verdict import Verdict
 
-__all__ = ["constrained", "fit", "hyperparameters", "mle", "unconstrain"]
+__all__ = ["Verdict", "constrained", "fit", "hyperparameters", "mle", "unconstrain"]

@@ -58,6 +58,9 @@ def constrained(
             extra["grad"] = _pull_back(arrays, free, extra["grad"])
         for name in extra.keys() & {"value_fn", "obj_fn"}:
             extra[name] = _of_free(extra[name], arrays, params)
+        if (grad_fn := extra.get("grad_fn")) is not None:
+            natural = lambda u: eqx.combine(to_natural(arrays, u), params)
+            extra["grad_fn"] = lambda u, step: _pull_back(arrays, u, grad_fn(natural(u), step))
         gradient = _pull_back(arrays, free, grads)
         steps, moved = inner.update(gradient, _forget(state.inner, free), free, **extra)
         return _advance(arrays, free, steps, state.inner, _forget(moved, arrays))
@@ -71,7 +74,9 @@ def _arrays(params: Any) -> Any:
 
 
 def _trained(arrays: Any) -> Any:
-    return map_trained(lambda leaf: jnp.array(leaf.value, leaf.value.dtype), nothing, arrays)
+    return map_trained(
+        lambda leaf: jnp.array(leaf.value, jnp.result_type(leaf.value)), nothing, arrays
+    )
 
 
 def _forget(state: optax.OptState, like: Any) -> optax.OptState:

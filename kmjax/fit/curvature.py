@@ -1,8 +1,4 @@
-"""The curvature of a loss: measured by differences of its gradient, and updated from steps.
-
-A difference is only as good as its length, and no length suits all units. So each probe is
-stretched or shrunk until its curvature changes the loss by one small, set amount.
-"""
+"""The curvature of a loss: exact or from differences of its gradient, and updated from steps."""
 
 import math
 from collections import deque
@@ -10,30 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmjax.fit.search import Landscape, Point
+from kmjax.fit.search import Point, Search
 
-# Up to this many parameters, a fit measures the whole Hessian and works in float64.
+# Up to this many parameters, a fit takes the whole Hessian and works in float64.
 FEW = 1024
 # The longest probe of a log or a logit. Its error is about half its length.
-LONGEST_PROBE = 1 / 32
-# The share of the loss that a probe aims at. Its differences then have five good digits.
-_PROBE_SHARE = 1e-10
-# Directions are probed up to this many times further than their axes are, which resolves
-# curvatures down to 1e-14 of the diagonal. Weaker ones are lost in the round-off of float64.
-_FURTHEST = 1e7
-# The most downward directions that a survey names, and the size of its Krylov space.
-_DIRECTIONS = 32
-
-
-def _affordable(vectors: int, size: int) -> int:
-    """How many of these pairs of `vectors` to keep: half a gigabyte of them, but at least 5."""
-    return int(np.clip(2**25 // size, 5, vectors))
+_LONGEST_PROBE = 1 / 32
+# Curvatures at unit diagonal are resolved down to these shares: by one round of differences, and
+# by the exact Hessian or all rounds.
+_ONE_ROUND, _FINEST = 1e-4, 1e-15
 
 
 class DenseMetric:
     """BFGS, with the inverse Hessian as `basis @ basis.T`, which halves the digits it needs."""
 
-    # Steps in a row that must gain nothing before this metric is taken to have stalled.
+    # So many steps in a row must gain nothing before the metric is taken to have stalled.
     patience = 3
 
     def __init__(self, basis: np.ndarray):
@@ -41,6 +28,21 @@ class DenseMetric:
 
     def direction(self, gradient: np.ndarray) -> np.ndarray:
         return -self.basis @ (gradient @ self.basis)
+
+    def damped(self, gradient: np.ndarray, scales: np.ndarray, length: float) -> np.ndarray:
+        """Levenberg's step, which times `scales` has a norm of at most `length`.
+
+        It shortens the directions of least curvature first, and so stays on the floor of a valley.
+        """
+        _, spans, turn = np.linalg.svd(_finite(scales[:, None] * self.basis), full_matrices=False)
+        slopes, damping = turn @ (gradient @ self.basis), 0.0
+        for _ in range(30):
+            shares = 1 / (1 + damping * spans**2)
+            squares = (shares * slopes * spans) ** 2
+            if not (excess := np.sqrt(squares.sum()) / length) > 1.05:
+                break
+            damping += (excess - 1) / (squares / squares.sum() @ (shares * spans**2))
+        return -self.basis @ (shares * slopes @ turn)
 
     def update(self, before: Point, after: Point) -> None:
         step, change = after.x - before.x, after.gradient - before.gradient
@@ -57,8 +59,7 @@ class LimitedMetric:
 
     def __init__(self, diagonal: np.ndarray):
         self.diagonal = diagonal
-        memory = _affordable(30, len(diagonal))
-        self.pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=memory)
+        self.pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_memory(diagonal))
 
     def direction(self, gradient: np.ndarray) -> np.ndarray:
         direction, weights = -gradient, []
@@ -77,182 +78,178 @@ class LimitedMetric:
             self.diagonal = self.diagonal * (curvature / (change @ (self.diagonal * change)))
 
 
+def _memory(vector: np.ndarray) -> int:
+    """How many pairs of such vectors to keep: half a gigabyte of them, but from 5 to 30."""
+    return int(np.clip(2**25 // len(vector), 5, 30))
+
+
+def _finite(x: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(x), x, 0)
+
+
 Metric = DenseMetric | LimitedMetric
 
 
-class Survey(NamedTuple):
+class Shape(NamedTuple):
     """The shape of the loss around a point.
 
     Attributes:
         metric: the inverse of the absolute value of the Hessian.
-        lengths: the length of a probe along each axis.
-        doubtful: short steps along which the loss is flat, curves down, or is no parabola.
-        roughness: how far the loss strays from a parabola within a probe, as it does at a kink.
-        kinked: whether it does stray so.
-        flat: the axes along which nothing changed at all.
+        basis: conjugate directions as columns, each of curvature 1 or less in size.
+        bends: those curvatures, which are negative where the loss curves down.
+        diagonal: the diagonal of the Hessian, with a positive stand-in where the loss is straight.
+        ignored: the axes along which nothing changed at all.
+        rough: the axes along which the loss was no parabola within a probe, as at a kink.
     """
 
     metric: Metric
-    lengths: np.ndarray
-    doubtful: list[np.ndarray]
-    roughness: float
-    kinked: bool
-    flat: np.ndarray
+    basis: np.ndarray
+    bends: np.ndarray
+    diagonal: np.ndarray
+    ignored: np.ndarray
+    rough: np.ndarray
 
 
-class _Probes(NamedTuple):
-    """Steps from a point as rows, and the change of the gradient over each.
+class _Probe(NamedTuple):
+    """What a difference of gradients says about a step.
 
-    `sizes` is the curvature over each step, or a safe stand-in where it is not `measured`.
+    Attributes:
+        change: the Hessian times the step.
+        size: the size of its curvature, or a stand-in if the loss is straight.
+        stretch: the multiple of the step that would make the best probe.
+        is_smooth: whether the loss was a parabola within the probe.
     """
 
-    steps: np.ndarray
-    changes: np.ndarray
-    sizes: np.ndarray
-    measured: np.ndarray
-    misfits: np.ndarray
-
-
-def round_off(landscape: Landscape, point: Point, rng: np.random.Generator) -> float:
-    """The noise in the loss, from positions that differ from `point` in their last digits."""
-    shift = landscape.epsilon**0.8 * point.x * rng.normal(size=len(point.x))
-    near = (landscape.evaluate(point.x + sign * shift) for sign in (1, -1))
-    misfits = [point.misfit(other) for other in near if other.finite]
-    return max([landscape.epsilon * abs(point.loss), *misfits])
+    change: np.ndarray
+    size: float
+    stretch: float
+    is_smooth: bool
 
 
 class Surveyor:
-    """Measures the curvature at one point, where the loss has this `size` and `noise`."""
+    """Finds the shape of the loss at the lowest point of a search.
 
-    def __init__(self, landscape: Landscape, point: Point, size: float, noise: float):
-        self.landscape, self.point, self.noise = landscape, point, noise
-        self.target = max(_PROBE_SHARE * size, 1e3 * noise)
-        # An eigenvalue this far below the diagonal is within ten times the error of a probe.
-        self.resolved = float(np.clip(10 * math.sqrt(self.target / size), 1e-3, 0.3))
+    A difference is only as good as its length, and no length suits all units. So the `lengths` of
+    the probes are adapted until their curvature changes the loss by about the `target`.
+    """
 
-    def _probe(self, guesses: np.ndarray, furthest: np.ndarray | float = math.inf) -> _Probes:
-        """Probes along the rows of `guesses`. They go uphill, away from walls and plateaus."""
-        landscape, point, target = self.landscape, self.point, self.target
-        steps = guesses * np.where(guesses @ point.gradient < 0, -1, 1)[:, None]
-        most = np.minimum(furthest, [landscape.axes.room(s, LONGEST_PROBE) for s in steps])
-        digits = np.where(steps != 0, np.abs(point.x / steps), np.inf).min(axis=1)
-        least = np.minimum(landscape.epsilon**0.7 * digits, most)
-        t, short, long = np.clip(1, least, most), np.zeros(len(steps)), np.full(len(steps), np.inf)
-        ends, pending = [point] * len(steps), np.arange(len(steps))
-        for _ in range(12):
-            trials = landscape.evaluate_all([point.x + t[i] * steps[i] for i in pending])
-            again = []
-            for i, trial in zip(pending, trials, strict=True):
-                excess = math.inf
-                if trial.finite:
-                    ends[i] = trial
-                    curvature = abs((trial.x - point.x) @ (trial.gradient - point.gradient))
-                    # On a straight slope, a probe ends once it has changed the loss by 0.1%.
-                    excess = max(curvature, 1e-7 * abs(trial.loss - point.loss)) / target
-                if 0.03 < excess < 100 or t[i] == (most if excess < 1 else least)[i]:
-                    continue
-                (short if excess < 1 else long)[i] = t[i]
-                t[i] = np.clip(t[i] / np.sqrt(np.clip(excess, 1e-6, 1e12)), least[i], most[i])
-                if not 2 * short[i] < t[i] < long[i] / 2 and 0 < short[i] < long[i] < math.inf:
-                    t[i] = math.sqrt(short[i] * long[i])
-                again.append(i)
-            if not len(pending := np.array(again)):
-                break
-        moved = np.array([(end.x != point.x).any() for end in ends])
-        steps = np.where(moved[:, None], [end.x - point.x for end in ends], t[:, None] * steps)
-        changes = np.array([end.gradient - point.gradient for end in ends])
-        curvatures = np.abs(np.sum(steps * changes, axis=1))
-        measured = curvatures > 0.03 * target
-        # Where no curvature shows, Newton's step is to be at most a hundred probes long.
-        sizes = np.where(measured, curvatures, np.maximum(target, steps @ point.gradient / 100))
-        return _Probes(steps, changes, sizes, measured, np.array([point.misfit(e) for e in ends]))
+    def __init__(self, search: Search):
+        self.search, self.lengths = search, 1e-5 * search.landscape.axes.units(search.start.x)
 
-    def _is_doubtful(self, probes: _Probes) -> np.ndarray:
-        return self._is_rough(probes) | ~probes.measured
+    @property
+    def target(self) -> float:
+        return max(1e-10 * self.search.size, 1e3 * self.search.noise)
 
-    def _is_rough(self, probes: _Probes) -> np.ndarray:
-        return probes.misfits > self.resolved * probes.sizes + 10 * self.noise
-
-    def _is_kinked(self, probes: _Probes) -> bool:
-        return bool(self._is_rough(probes).any())
-
-    def whole(self, lengths: np.ndarray) -> Survey:
-        """The Hessian along the axes, then again along the directions that this left unresolved."""
-        axes = self._probe(np.diag(lengths))
-        lengths = np.abs(np.diagonal(axes.steps))
-        doubtful = list(axes.steps[self._is_doubtful(axes)])
-        probes, strong, signs = axes, np.zeros((0, len(lengths))), np.zeros(0)
-        combined: list[np.ndarray] = []
-        for _ in range(4):
-            roots = np.sqrt(probes.sizes)[:, None]
-            rows, images = probes.steps / roots, probes.changes / roots
-            across = images @ strong.T
-            # Less their parts along the strong directions, the rows are conjugate to those.
-            rows = rows - across * signs @ strong
-            block = _symmetric(images @ rows.T, ~probes.measured)
-            values, vectors = np.linalg.eigh(block)
-            if probes is not axes:
-                combined = list((rows * roots)[self._is_doubtful(probes)])
-            rows = vectors.T @ rows / np.sqrt(np.maximum(np.abs(values), 1e-10))[:, None]
-            excess = math.sqrt(self.target) * np.abs(rows / lengths).max(axis=1) / _FURTHEST
-            rows /= np.maximum(excess, 1)[:, None]
-            weak = (np.abs(values) < self.resolved) | (excess > 4)
-            strong, signs = np.vstack([strong, rows[~weak]]), np.r_[signs, np.sign(values[~weak])]
-            guesses = math.sqrt(self.target) * rows[weak]
-            if not weak.any():
-                break
-            probes = self._probe(guesses, _FURTHEST / np.abs(guesses / lengths).max(axis=1))
-        downward = list(math.sqrt(self.target) * strong[signs < 0][:_DIRECTIONS])
-        doubtful = sorted([*doubtful, *combined, *guesses], key=lambda s: -abs(self.point.slope(s)))
-        return Survey(
-            DenseMetric(np.vstack([strong, rows[weak]]).T),
-            lengths,
-            downward + doubtful,
-            float(np.minimum(axes.misfits, 1e4 * self.target).max()),
-            self._is_kinked(axes),
-            ~axes.changes.any(axis=1) & (self.point.gradient == 0),
+    def shape(self) -> Shape:
+        search, point = self.search, self.search.point
+        hessian = search.landscape.hessian(point.x)
+        # The exact Hessian gives no scale where the loss is straight, as it is between kinks.
+        if hessian is not None and np.isfinite(hessian).all():
+            sizes = np.abs(np.diag(hessian))
+            if ((sizes > 0) | (point.gradient == 0)).all():
+                return self._whole(hessian, sizes, _FINEST, np.zeros(len(sizes), bool))
+        search.noise = search.round_off(point)
+        if len(point.x) > FEW:
+            return self._partial()
+        lengths, probes = self.lengths, map(self._probe, np.diag(self.lengths))
+        changes, sizes, stretches, smooth = map(np.array, zip(*probes, strict=True))
+        self.lengths = lengths * np.where(sizes > 0, stretches, 1)
+        # A difference across a kink says nothing about the other axes.
+        hessian = (
+            changes / lengths[:, None] * (np.outer(smooth, smooth) | np.eye(len(sizes), dtype=bool))
         )
+        return self._whole(hessian, sizes / lengths**2, _ONE_ROUND, ~smooth)
 
-    def partial(self, lengths: np.ndarray, rng: np.random.Generator) -> Survey:
+    def _difference(self, step: np.ndarray) -> tuple[np.ndarray, float]:
+        """The change of the gradient over `step` and the misfit, taken uphill, away from walls."""
+        point = self.search.point
+        side = math.copysign(1, point.slope(step))
+        end = self.search.landscape.evaluate(point.x + side * step)
+        return side * (end.gradient - point.gradient), point.misfit(end)
+
+    def _probe(self, step: np.ndarray) -> _Probe:
+        point, landscape = self.search.point, self.search.landscape
+        most = landscape.axes.room(step, _LONGEST_PROBE)
+        least = min(landscape.epsilon**0.7 / np.nanmax(np.abs(step / point.x)), most)
+        better = min(max(1, least), most)
+        for _ in range(8):
+            change, misfit = self._difference((t := better) * step)
+            bend = abs(t * step @ change) if math.isfinite(misfit) else math.inf
+            # On a straight slope, a probe is long enough once it changes the loss by 0.1%.
+            size = max(bend, 1e-7 * abs(t * point.slope(step)))
+            better = min(max(t / np.clip(size / self.target, 1e-8, 1e8) ** 0.5, least), most)
+            if not size or 0.01 < better / t < 100:
+                break
+        noise = 10 * self.search.noise
+        is_straight = size > bend and abs(t * point.slope(step)) > noise
+        is_smooth = not is_straight and misfit <= bend / 10 + noise < math.inf
+        return _Probe(_finite(change / t), size / t / t, better, is_smooth)
+
+    def _whole(
+        self, hessian: np.ndarray, sizes: np.ndarray, resolution: float, rough: np.ndarray
+    ) -> Shape:
+        """The eigenvectors at unit diagonal. Those below the `resolution` are probed afresh."""
+        search, gradient = self.search, self.search.point.gradient
+        ignored = ~hessian.any(axis=1) & (gradient == 0)
+        is_known = (sizes > 1e-300) & (sizes < math.inf)
+        basis = np.diag(np.where(is_known, sizes, self.target / self.lengths**2) ** -0.5)[
+            :, ~ignored
+        ]
+        block, finest = basis.T @ hessian @ basis, 1.0
+        while True:
+            values, vectors = np.linalg.eigh(_finite(block + block.T) / 2)
+            basis, finest = basis @ vectors, finest * resolution
+            # No direction may promise a gain of many times the loss.
+            held = np.maximum(np.abs(values), (gradient @ basis) ** 2 / (10 * search.size))
+            weak, held = held < resolution, np.maximum(held, resolution)
+            basis, values = _finite(basis / np.sqrt(held)), values / held
+            if finest <= _FINEST or not weak.any():
+                break
+            block = np.diag(values)
+            for i in np.flatnonzero(weak):
+                t = min(
+                    math.sqrt(self.target), search.landscape.axes.room(basis[:, i], _LONGEST_PROBE)
+                )
+                block[i] = block[:, i] = self._difference(t * basis[:, i])[0] @ basis / t
+        # Along a direction without curvature, a slope of round-off would lead far for nothing.
+        gains = (gradient @ basis) ** 2
+        idle = weak & (gains < max(search.negligible, 1e-6 * gains.sum()))
+        metric = DenseMetric(basis[:, ~idle])
+        diagonal = np.copysign(_finite(sizes), np.diag(hessian))
+        return Shape(metric, basis, values, diagonal, ignored, rough)
+
+    def _partial(self) -> Shape:
         """For many parameters: a scale for each, and the Hessian on a Krylov space."""
+        gradient, rng, lengths = self.search.point.gradient, self.search.rng, self.lengths
         for _ in range(8):
             # Each round halves the logarithm of the imbalance between the rows of the Hessian.
-            probes = self._probe(lengths * rng.choice([-1, 1], (4, len(lengths))))
-            lengths = np.abs(probes.steps).mean(axis=0)
-            changes = np.sqrt(np.mean(probes.changes**2, axis=0))
+            signs = rng.choice([-1, 1], (4, len(lengths)))
+            changes, _, stretches, smooth = zip(*map(self._probe, lengths * signs), strict=True)
             # The slope stands in where a probe is too short to change it, or the loss is straight.
-            rows = lengths * (changes + np.abs(self.point.gradient) / 100)
-            if rows.any():
-                share = np.where(rows > 0, rows / np.sqrt(np.mean(rows**2)), 1)
-                lengths = lengths / np.sqrt(np.maximum(share, 1e-8))
-            logs = self.landscape.axes.logarithmic
-            lengths = np.where(logs, np.minimum(lengths, LONGEST_PROBE), lengths)
-        basis, images = np.zeros((2, _affordable(_DIRECTIONS, len(lengths)), len(lengths)))
-        vector, stretch = rng.normal(size=len(lengths)), math.sqrt(len(lengths))
-        for i in range(len(basis)):
-            vector = vector + 1e-6 * vector.std() * rng.normal(size=len(vector))
-            for _ in range(2):
-                vector = vector - basis @ vector @ basis
-            basis[i] = vector / np.linalg.norm(vector)
-            probe = self._probe((stretch * lengths * basis[i])[None])
-            stretch = probe.steps[0] / lengths @ basis[i]
-            images[i] = lengths * probe.changes[0] / stretch
-            vector = images[i] if images[i].any() else rng.normal(size=len(vector))
-        values, vectors = np.linalg.eigh(_symmetric(images @ basis.T, np.zeros(len(basis), bool)))
+            rows = lengths * (np.linalg.norm(changes, axis=0) * stretches[0] + abs(gradient) / 50)
+            shares = np.where(rows > 0, rows / np.sqrt(np.mean(rows**2)), 1)
+            lengths = (
+                lengths * (stretches[0] if rows.any() else 1) / np.maximum(shares, 1e-8) ** 0.5
+            )
+        self.lengths, vectors, images = lengths, list[np.ndarray](), list[np.ndarray]()
+        for _ in range(_memory(lengths)):
+            vector = rng.normal(size=len(lengths))
+            vector = images[-1] + 1e-6 * (images[-1].std() or 1) * vector if images else vector
+            for earlier in 2 * vectors:
+                vector -= (earlier @ vector) * earlier
+            vectors.append(vector / np.linalg.norm(vector))
+            images.append(lengths * self._probe(lengths * vectors[-1]).change)
+        block = np.array(images) @ np.array(vectors).T
+        values, turn = np.linalg.eigh((block + block.T) / 2)
         largest = np.abs(values).max() or self.target
-        weakest = vectors.T[values < self.resolved * largest][:3] @ basis
-        return Survey(
-            LimitedMetric(lengths**2 / largest),
-            lengths,
-            list(lengths * weakest * math.sqrt(self.target / largest)),
-            float(np.minimum(probes.misfits, 1e4 * self.target).max()),
-            self._is_kinked(probes),
-            (rows == 0) & (self.point.gradient == 0),
+        held = np.maximum(np.abs(values[:3]), _ONE_ROUND * largest)
+        basis = (lengths * (turn.T[:3] @ vectors)).T / np.sqrt(held)
+        metric, diagonal = LimitedMetric(lengths**2 / largest), largest / lengths**2
+        return Shape(
+            metric,
+            basis,
+            values[:3] / held,
+            diagonal,
+            rows == 0,
+            np.full(len(rows), not all(smooth)),
         )
-
-
-def _symmetric(block: np.ndarray, unknown: np.ndarray) -> np.ndarray:
-    """A measured Hessian made symmetric, with 1 on the diagonal where that is `unknown`."""
-    block = np.nan_to_num(block + block.T, posinf=0, neginf=0) / 2
-    block[unknown, unknown] = 1
-    return block

@@ -15,11 +15,13 @@ from kmjax._runtime.progress import progress_bar
 from kmjax._runtime.tiling import count
 from kmjax.data.batches import as_batch
 from kmjax.fit.curvature import FEW
-from kmjax.fit.descent import Descent, QuasiNewton, Stop, with_given_steps
+from kmjax.fit.descent import Descent, Newton
 from kmjax.fit.free import split
 from kmjax.fit.loss import Loss
-from kmjax.fit.problem import Problem, Space
+from kmjax.fit.objective import Objective, Space
+from kmjax.fit.optimizers import with_given_steps
 from kmjax.fit.search import Point
+from kmjax.fit.verdict import Verdict, out_of_steps
 from kmjax.kernel import Kernel
 from kmjax.params.domains import is_numbers
 
@@ -33,7 +35,7 @@ class Fit(NamedTuple):
     """The outcome of `fit`.
 
     `history` is the loss at the start and after each step. `converged` says that no direction
-    lowers the loss any further, and `reason` why the run ended.
+    lowers the loss any further. `verdict` says how the run ended, and `reason` explains that.
     """
 
     params: Any
@@ -41,6 +43,7 @@ class Fit(NamedTuple):
     history: np.ndarray
     converged: bool
     reason: str
+    verdict: Verdict
 
 
 def fit(
@@ -61,8 +64,8 @@ def fit(
     Args:
         loss: gives one number. It is handed the parameters without their marks.
         params: any pytree, such as a kernel, or a dict of kernels, marks and numbers.
-        optimizer: an optax optimiser. The default is BFGS from the measured curvature, in float64
-            for up to 1,024 parameters, or Adam with minibatches.
+        optimizer: an optax optimiser. The default is Newton's method, in float64 for up to
+            1,024 parameters, or Adam with minibatches.
         steps: the most steps from each start, by default 1000.
         starts: how many starts, all but the first scattered around `params`, or a list of further
             starts shaped like `params`. The run with the lowest loss is returned.
@@ -91,20 +94,20 @@ def fit(
         optimizer = optax.adam(0.01)
     space, rng = Space(params), generator(key)
     in_float64 = optimizer is None and space.size <= FEW
-    problem = Loss(loss, space, in_float64, batch, None if whole else batch_size, rng)
-    origins = starting_points(problem, starts, rng)
-    problem.require_no_overflow(origins[0][1])
+    objective = Loss(loss, space, in_float64, batch, None if whole else batch_size, rng)
+    origins = starting_points(objective, starts, rng)
+    objective.require_no_overflow(origins[0][1])
     if optimizer is None:
-        return minimise(problem, origins, steps, progress, "fit", tolerance)
+        return minimise(objective, origins, steps, progress, "fit", tolerance)
 
-    propose = problem.steps_of(optimizer)
-    least = max(problem.epsilon, 10 * _TOLERANCE) if tolerance is None else tolerance
-    descend = lambda point: with_given_steps(problem, propose, point, least)
-    return _best_run(problem, origins, descend, steps, progress, "fit")
+    propose = objective.steps_of(optimizer)
+    least = max(objective.epsilon, 10 * _TOLERANCE) if tolerance is None else tolerance
+    descend = lambda point: with_given_steps(objective, propose, point, least)
+    return _best_run(objective, origins, descend, steps, progress, "fit")
 
 
 def minimise(
-    problem: Problem,
+    objective: Objective,
     origins: Origins,
     steps: int | None,
     progress: bool,
@@ -113,12 +116,12 @@ def minimise(
 ) -> Fit:
     """The best run of the default method from each of the origins."""
     least = _TOLERANCE if tolerance is None else tolerance
-    descend = lambda point: QuasiNewton(problem, point, least).run()
-    return _best_run(problem, origins, descend, steps, progress, label)
+    descend = lambda point: Newton(objective, point, least).run()
+    return _best_run(objective, origins, descend, steps, progress, label)
 
 
 def _best_run(
-    problem: Problem,
+    objective: Objective,
     origins: Origins,
     descend: Callable[[Point], Descent],
     steps: int | None,
@@ -128,19 +131,19 @@ def _best_run(
     steps = _at_least(0, "steps", 1000 if steps is None else steps)
     runs = []
     for number, (arrays, x) in enumerate(origins):
-        problem.start_from(arrays)
-        point = problem.evaluate(x)
-        if not point.finite:
-            if number:
-                continue
-            _refuse(problem, point)
+        objective.start_from(arrays)
+        point = objective.evaluate(x)
+        if not number:
+            objective.require_sound_start(point)
+        elif not point.finite:
+            continue
         title = f"{label} {number + 1}/{len(origins)}" if len(origins) > 1 else label
         bar = progress_bar(range(steps), title, progress)
         # Trial steps may overflow, and descent tests for that itself.
         with bar, np.errstate(all="ignore"):
-            runs.append(_follow(descend(point), problem, point, bar))
+            runs.append(_follow(descend(point), objective, point, bar))
     best = min(runs, key=lambda run: np.nan_to_num(run.loss, nan=np.inf))
-    given = problem.space.given
+    given = objective.space.given
     return best._replace(params=jax.tree.map(_as_given, given, best.params, is_leaf=is_numbers))
 
 
@@ -162,11 +165,11 @@ def _as_given(given: Any, value: Any) -> Any:
 
 
 def starting_points(
-    problem: Problem, starts: int | Sequence[Any], rng: np.random.Generator
+    objective: Objective, starts: int | Sequence[Any], rng: np.random.Generator
 ) -> Origins:
     """The arrays and the free vector of each start."""
-    arrays = problem.space.arrays
-    x = problem.position(arrays)
+    arrays = objective.space.arrays
+    x = objective.position(arrays)
     if not isinstance(starts, Sequence):
         shifts = rng.normal(size=(_at_least(1, "starts", starts) - 1, len(x)))
         return [(arrays, x), *((arrays, x + shift) for shift in shifts)]
@@ -174,43 +177,32 @@ def starting_points(
     layout = lambda tree: (jax.tree.structure(tree), [x.shape for x in jax.tree.leaves(tree)])
     if any(layout(other) != layout(arrays) for other in others):
         raise ValueError("Each of starts needs the structure, the marks and the shapes of params.")
-    return [(arrays, x), *((other, problem.position(other)) for other in others)]
+    return [(arrays, x), *((other, objective.position(other)) for other in others)]
 
 
-def _refuse(problem: Problem, point: Point) -> None:
-    if complaint := problem.complaint(point.x):
-        raise ValueError(f"The loss is not finite at the start. {complaint}")
-    if not np.isfinite(point.loss):
-        raise ValueError(
-            f"The loss is {point.loss} at the start, and must be finite. Look for NaN in the data "
-            "or the parameters, an overflow, or a log or a root of a negative number."
-        )
-    raise ValueError(
-        f"The gradient in {problem.name(~np.isfinite(point.gradient))} is not finite at the start. "
-        "A root or a norm at 0 does that, and so does a jnp.where that hides a NaN. Start "
-        "elsewhere."
-    )
-
-
-def _follow(descent: Descent, problem: Problem, point: Point, bar: tqdm) -> Fit:
+def _follow(descent: Descent, objective: Objective, point: Point, bar: tqdm) -> Fit:
     """Take up to the bar's number of steps."""
     history, recent = [point.loss], deque([point.x], maxlen=8)
-    stop = Stop(False, f"The loss was still moving after {len(bar)} steps. Allow more steps.")
+    halfway = point
     try:
-        for _ in bar:
-            problem.next_batch()
+        for step in bar:
+            objective.next_batch()
             point = next(descent)
             history.append(point.loss)
             recent.append(point.x)
-            bar.set_postfix_str(f"loss={point.loss:.6g}", refresh=False)
+            halfway = point if step <= len(bar) // 2 else halfway
+            if not bar.disable:
+                bar.set_postfix_str(f"loss={point.loss:.6g}", refresh=False)
+        stop = out_of_steps(objective, halfway, point, len(bar))
     except StopIteration as end:
         stop = end.value
     reason = stop.reason
     if stop.obstacle is not None:
-        complaint = problem.complaint(stop.obstacle)
+        complaint = objective.complaint(stop.obstacle)
         reason = f"{reason} {complaint}".strip()
         # On the very edge of a check, the loss may pass when compiled and fail when called.
-        while complaint and len(recent) > 1 and problem.complaint(recent[-1]):
+        while complaint and len(recent) > 1 and objective.complaint(recent[-1]):
             del recent[-1], history[-1]
-    loss = problem.whole_loss(recent[-1], history[-1])
-    return Fit(problem.params(recent[-1]), loss, np.array(history), stop.converged, reason)
+    loss = objective.whole_loss(recent[-1], history[-1])
+    params, converged = objective.params(recent[-1]), stop.verdict is Verdict.MINIMUM
+    return Fit(params, loss, np.array(history), converged, reason, stop.verdict)

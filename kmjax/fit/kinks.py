@@ -2,10 +2,7 @@
 
 import numpy as np
 
-from kmjax.fit.search import Landscape, Point, line_search
-
-# Gradients have cancelled once their blend is this share of their size.
-_CANCELLED = 1e-8
+from kmjax.fit.search import Search, straight
 
 
 def _shortest_blend(rows: np.ndarray) -> np.ndarray:
@@ -17,28 +14,27 @@ def _shortest_blend(rows: np.ndarray) -> np.ndarray:
     return weights @ rows / weights.sum()
 
 
-def across_kinks(
-    landscape: Landscape, point: Point, lengths: np.ndarray, radius: float, negligible: float
-) -> Point | None:
-    """`point` if it is a minimum, a lower point if there is one, and None if neither shows.
+def across_kinks(search: Search, lengths: np.ndarray) -> bool:
+    """Whether the gradients close by cancel. If they lead along a ridge, the search moves there.
 
-    This is Wolfe's bundle method. The gradients close by either cancel, or their shortest blend
-    leads along the ridge. Close means within `lengths`, and within `radius` in the loss.
+    This is Wolfe's bundle method. Close means within `lengths`, and nearly level in the loss.
     """
+    point, radius = search.point, 10 * search.level
     gradients = point.gradient[None]
     for _ in range(min(10 * len(point.x) + 10, 300)):
         scale = np.minimum(radius / np.abs(gradients).max(axis=0), lengths)
         blend = _shortest_blend(gradients * scale / radius)
-        if (length := np.linalg.norm(blend)) < _CANCELLED:
-            return point
+        if (length := np.linalg.norm(blend)) < 1e-8:
+            return True
         step = -scale * blend / length
-        trial = landscape.evaluate(point.x + step)
+        trial = search.landscape.evaluate(point.x + step)
         if not trial.finite:
-            return None
+            return False
         if trial.slope(step) < -radius * length / 2:
-            found = line_search(landscape, trial, 4 * step, negligible)[0]
-            if found is None or found.loss >= point.loss - negligible:
-                return None if found is None or length > 0.1 else point
-            return found
+            search.point = trial
+            search.along(straight(4 * step))
+            if search.point.loss >= point.loss:
+                search.point = point
+            return bool(length < 0.1)
         gradients = np.vstack([gradients, trial.gradient])
-    return None
+    return False

@@ -25,10 +25,9 @@ from kmjax._tracing.traces import runs_in_float32
 from kmjax.data.batches import Batch
 from kmjax.data.fields import Table, is_field, is_retyped, without_origins
 from kmjax.data.points import Points, as_points
-from kmjax.fit.descent import Propose
 from kmjax.fit.free import to_natural, unravel
-from kmjax.fit.optimizers import adapted, holds
-from kmjax.fit.problem import Problem, Space
+from kmjax.fit.objective import Objective, Space
+from kmjax.fit.optimizers import Propose, adapted, needs_of
 from kmjax.fit.search import Point
 from kmjax.params.domains import unwrap
 
@@ -52,7 +51,7 @@ def _minibatches(data: Any, size: int, rng: np.random.Generator) -> Iterator[tup
             yield jax.tree.map(to_device, take(data, rows))
 
 
-class Loss(Problem):
+class Loss(Objective):
     """`loss(params)`, or `loss(params, batch)` for `data`, whole or `batch_size` rows at a time."""
 
     def __init__(
@@ -187,9 +186,7 @@ class Loss(Problem):
         @jax.jit
         def update(x: Array, loss: Array, gradient: Array, state: Any, *args: Any) -> Any:
             value_fn = lambda free: self._value(ravel_pytree(free)[0], *args)
-            extra = {"value": loss, "grad": tree(gradient), "value_fn": value_fn}
-            if holds(state, optax.contrib.SophiaState):
-                extra = {"obj_fn": value_fn}
+            extra = needs_of(state, loss, tree(gradient), value_fn)
             step, state = inner.update(tree(gradient), state, tree(x), **extra)
             return ravel_pytree(step)[0], _strong(state)
 

@@ -9,25 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kmjax._runtime.checks import require_rows
 from kmjax._runtime.holding import Held, hold
+from kmjax._runtime.host import host_tiles, tile_size
 from kmjax._runtime.operations import operation_in
 from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.precision import Wide
-from kmjax._runtime.tiling import count, map_tiles, stack_tiles
-from kmjax.data.batches import Batch, as_batch
+from kmjax._runtime.precision import Wide, to_device
+from kmjax._runtime.tiling import count
+from kmjax.data.batches import Batch
 from kmjax.data.points import Points, holds_nan
-from kmjax.density.model import LogDensity, Model, pin_log_density, require_support
+from kmjax.data.weights import weighted_batch
+from kmjax.density.model import LogDensity, Model, pin_log_density
+from kmjax.density.scorer import rows_per_block
 from kmjax.fit.curvature import FEW
 from kmjax.fit.fitting import Fit, generator, minimise, starting_points
 from kmjax.fit.free import to_natural, unravel
-from kmjax.fit.problem import Problem, Space
+from kmjax.fit.objective import Objective, Space
 from kmjax.fit.search import Point
 from kmjax.params.domains import unwrap
 
-# The most positions that share one pass over the sample. Their products with it are then one
-# matmul, and terms without theta are computed once.
+# One pass over the sample gives up to this many rows of the Hessian.
 _TOGETHER = 32
+# A Hessian of up to this many passes is cheaper than the BFGS steps that it saves.
+_CHEAP_PASSES = 4
 
 
 def mle(
@@ -35,6 +38,7 @@ def mle(
     theta: Any,
     X: Any,
     *,
+    weights: Any = None,
     steps: int | None = None,
     starts: int | Sequence[Any] = 1,
     key: Array | None = None,
@@ -43,19 +47,21 @@ def mle(
     """The theta that maximises the sum of `log_density(theta, x)` over the points of `X`.
 
     `theta` is the start, and its marks are kept. The result is that of `fit`, whose options these
-    are: `params` is the estimate, and `loss` the negated log-likelihood.
+    are: `params` is the estimate, and `loss` the negated log-likelihood. With frequency
+    `weights`, one for each point, it is the result for rows that are repeated so often.
 
     Examples:
         >>> estimate = km.mle(lambda mean, x: -((x - mean) ** 2) / 2, 0.0, [1, 2, 6])
         >>> round(float(estimate.params), 4)
         3.0
     """
-    held, batch = pin_log_density(log_density), as_batch(X)
+    held, (batch, weights) = pin_log_density(log_density), weighted_batch(X, weights)
     if not count(batch):
         raise ValueError("X holds no points, so there is nothing to estimate from.")
-    problem = _Likelihood(held, Space(theta, "theta"), batch)
-    origins = starting_points(problem, starts, generator(key))
-    return minimise(problem, origins, steps, progress, "mle")
+    weights = np.ones(count(batch)) if weights is None else np.asarray(weights)
+    objective = _Likelihood(held, Space(theta, "theta"), batch, weights)
+    origins = starting_points(objective, starts, generator(key))
+    return minimise(objective, origins, steps, progress, "mle")
 
 
 class _Family(eqx.Module):
@@ -71,72 +77,144 @@ class _Family(eqx.Module):
         return Model(unwrap(self.log_density), unwrap(hold(eqx.combine(arrays, self.rest))))
 
 
-def _tiles(family: _Family, X: Batch) -> Wide[tuple[Points, Array]]:
+def _points(family: _Family, X: Batch) -> Wide[tuple[Points, Array]]:
     points = family.model().points(X)
-    width = sum(leaf.size for leaf in jax.tree.leaves(points)) // count(points)
-    return Wide(stack_tiles(points, rows_per_tile(_TOGETHER * width)))
+    return Wide((points, holds_nan(points)))
 
 
-def _losses(family: _Family, xs: Array, tiles: tuple[Points, Array]) -> Wide[tuple[Array, Array]]:
-    """The loss and its gradient at each row of `xs`."""
+def _tile_sums(family: _Family, rows: Array, points: Points, weights: Array) -> Wide[Array]:
+    """The derivatives of the loss over one tile, at the position `rows[0]`.
 
-    def add(total: Any, tile: tuple[Points, Array]) -> tuple[Any, None]:
-        points, real = tile
-        loss = lambda x: -jnp.where(real, family.model(x).log_probs(points), 0).sum()
-        return jax.tree.map(jnp.add, total, jax.vmap(jax.value_and_grad(loss))(xs)), None
+    The first row of the result is the loss and its gradient. For each further one of the `rows`
+    it has the slope, and the Hessian times that row. A costly log-density takes its tile in
+    blocks, and stops after the last weight.
+    """
+    x, directions = rows[0], rows[1:]
+    block = rows_per_block(family.model(), points)
 
-    return Wide(jax.lax.scan(add, (jnp.zeros(len(xs), xs.dtype), jnp.zeros_like(xs)), tiles)[0])
+    def sums(points: Points, weights: Array) -> Array:
+        loss = lambda x: -weights @ family.model(x).log_probs(points)
+        derivatives = lambda x: jnp.hstack(jax.value_and_grad(loss)(x))
+        if not len(directions):
+            return derivatives(x)[None]
+        along = lambda direction: jax.jvp(derivatives, (x,), (direction,))
+        return jnp.vstack(jax.vmap(along, out_axes=(None, 0))(directions))
+
+    if block >= min(len(weights), 2**10):
+        return Wide(sums(points, weights))
+
+    def add_block(i: Array, total: Array) -> Array:
+        cut = lambda column: jax.lax.dynamic_slice_in_dim(column, i * block, block)
+        return total + sums(*jax.tree.map(cut, (points, weights)))
+
+    blocks = (len(weights) - jnp.argmax(weights[::-1] > 0) + block - 1) // block
+    return Wide(jax.lax.fori_loop(0, blocks, add_block, jnp.zeros((len(rows), 1 + len(x)))))
 
 
-def _check(family: _Family, x: Array, X: Batch) -> None:
-    """Fail at the first point whose log-density or score is not finite."""
+def _log_probs(family: _Family, x: Array, points: Points) -> Wide[tuple[Array, Array]]:
+    """The log-density of each point, and whether its score is finite."""
     model = family.model(x)
 
-    def tile(points: Points) -> tuple[Array, Array]:
-        log_probs, scores = model.scores(points)
-        return log_probs, jnp.isfinite(scores).all(axis=1)
+    def one(point: Points) -> tuple[Array, Array]:
+        value, score = jax.value_and_grad(lambda x: family.model(x).log_prob(point))(x)
+        return value, jnp.isfinite(score).all()
 
-    points = model.points(X)
-    log_probs, finite = map_tiles(tile, points, rows_per_tile(model.size))
-    require_support(points, log_probs, finite)
-    usable = (jnp.isfinite(log_probs) & finite) | ~holds_nan(points)
-    require_rows(usable, "The point at row {} holds NaN. Drop it, or fill it in.")
+    return Wide(jax.lax.map(one, points, batch_size=rows_per_tile(model.size)))
 
 
-class _Likelihood(Problem):
-    """The negated log-likelihood. Its programs are operations, which later calls find compiled."""
+class _Likelihood(Objective):
+    """The negated log-likelihood, summed over tiles by a loop on the host.
 
-    surveyed_at_once = 8 * _TOGETHER
+    The tiles have one of two sizes, so another number of points compiles nothing.
+    """
 
-    def __init__(self, log_density: Held, space: Space, X: Batch):
+    def __init__(self, log_density: Held, space: Space, X: Batch, weights: np.ndarray):
         super().__init__(space, in_float64=space.size <= FEW)
-        self.log_density, self.X = log_density, X
-        self.tiles = operation_in(self.in_float64, _tiles)(self.family, X).value
-        # Over a single tile, one more program would take longer to compile than it could save.
-        self.together = min(space.size, _TOGETHER) if len(self.tiles[1]) > 1 else 1
+        self.log_density, self.weights = log_density, weights
+        self.tiles = self._checked_tiles(X)
+        self.is_twice_differentiable = self.in_float64
+        self._latest: tuple[np.ndarray, np.ndarray] | None = None
+
+    @property
+    def has_cheap_hessian(self) -> bool:
+        return self.is_twice_differentiable and self.space.size <= _CHEAP_PASSES * _TOGETHER
 
     @property
     def family(self) -> _Family:
         return _Family(self.log_density, self.operands, self.space.rest)
 
-    def _one_pass(self, xs: Sequence[np.ndarray], rows: int) -> list[Point]:
-        at = self.on_device(np.resize(xs, (rows, self.space.size)))
-        found = operation_in(self.in_float64, _losses)(self.family, at, self.tiles).value
-        columns = (np.asarray(part, float)[: len(xs)] for part in (at, *found))
-        return [Point(x, float(loss), gradient) for x, loss, gradient in zip(*columns, strict=True)]
+    def _checked_tiles(self, X: Batch) -> list[tuple[Points, Array]]:
+        """The points and the weights of each tile. Rows that only fill it up have weight 0."""
+        width = sum(leaf.size for leaf in jax.tree.leaves(X)) // count(X)
+        size = tile_size(count(X), width + min(self.space.size, _TOGETHER))
+        read, tiles = operation_in(self.in_float64, _points), list[tuple[Points, Array]]()
+        for (tile, weights), real in host_tiles((X, self.weights), size):
+            try:
+                points, has_nan = read(self.family, jax.tree.map(to_device, tile)).value
+            except ValueError:
+                read(self.family, X)  # This error counts its row in the whole sample.
+                raise
+            if (bad := np.asarray(has_nan) & (weights > 0)).any():
+                raise ValueError(
+                    f"The point at row {len(tiles) * size + bad.argmax()} holds NaN. Drop it, or "
+                    "fill it in. A model of missing values needs a mask beside the filled values."
+                )
+            tiles.append((points, self.on_device(np.where(np.arange(size) < real, weights, 0))))
+        return tiles
+
+    def _sums(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        program = operation_in(self.in_float64, _tile_sums)
+        family, rows = self.family, self.on_device(np.vstack([x, directions]))
+        try:
+            parts = [program(family, rows, *tile).value for tile in self.tiles]
+        except (TypeError, ValueError, NotImplementedError):
+            if not len(directions):
+                raise
+            # JAX cannot differentiate this gradient again, as when it calls back to Python.
+            self.is_twice_differentiable = False
+            return self._sums(x, directions[:0])
+        return np.sum([np.asarray(part, float) for part in parts], axis=0)
 
     def evaluate(self, x: np.ndarray) -> Point:
-        return self._one_pass([x], 1)[0]
+        # Nearly every trial is taken, so a small Hessian comes with it, from the same program.
+        with_hessian = self.is_twice_differentiable and len(x) <= _TOGETHER
+        x = x.astype(self.dtype).astype(float)
+        sums = self._sums(x, np.eye(len(x) * with_hessian, len(x)))
+        self._latest = (x, sums[1:, 1:]) if len(sums) > 1 else None
+        return Point(x, float(sums[0, 0]), sums[0, 1:])
 
-    def evaluate_all(self, xs: Sequence[np.ndarray]) -> list[Point]:
-        if not self.in_float64 or 4 * len(xs) < self.together:
-            return super().evaluate_all(xs)
-        groups = (xs[i : i + self.together] for i in range(0, len(xs), self.together))
-        return [point for group in groups for point in self._one_pass(group, self.together)]
+    def hessian(self, x: np.ndarray) -> np.ndarray | None:
+        if not self.is_twice_differentiable:
+            return None
+        if self._latest is not None and np.array_equal(self._latest[0], x):
+            return self._latest[1]
+        together = min(len(x), _TOGETHER)
+        blocks = (np.eye(together, len(x), start) for start in range(0, len(x), together))
+        hessian = np.vstack([self._sums(x, block)[1:, 1:] for block in blocks])[: len(x)]
+        return hessian if self.is_twice_differentiable else None
 
     def complaint(self, x: np.ndarray) -> str:
-        try:
-            operation_in(self.in_float64, _check)(self.family, self.on_device(x), self.X)
-        except ValueError as error:
-            return str(error)
+        program = operation_in(self.in_float64, _log_probs)
+        parts = [program(self.family, self.on_device(x), tile).value for tile, _ in self.tiles]
+        columns = (
+            np.concatenate(column)[: len(self.weights)] for column in zip(*parts, strict=True)
+        )
+        values, has_score = columns
+        if (bad := ~np.isfinite(values) & (self.weights > 0)).any():
+            nan_hint = (
+                " If it is a km.marginal, its integral may have failed: call it on that point to "
+                "see why."
+            )
+            return (
+                f"The log-density is {values[bad][0]} at row {bad.argmax()}: that point lies "
+                "outside the model's support at this theta, or theta is so far from the data that "
+                f"the density underflows, as {bad.sum()} of the {len(bad)} rows fail. Try a start "
+                "nearer to the data, mark the constraints of theta, and work in logs."
+            ) + (nan_hint if np.isnan(values[bad][0]) else "")
+        if (bad := ~has_score & (self.weights > 0)).any():
+            return (
+                f"The score is not finite at row {bad.argmax()}, though the log-density is "
+                f"{values[bad][0]:.6g}. Try another start. The point may also lie on the edge of "
+                "the support, or a jnp.where may hide a NaN, which still reaches the gradient."
+            )
         return ""

@@ -248,8 +248,13 @@ def test_a_frame_arrives_as_an_array_unless_the_loss_names_its_columns(float32):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
-    [optax.lookahead(optax.adam(0.1), 5, 0.5), optax.contrib.sophia(0.03), optax.sm3(0.3)],
-    ids=["lookahead", "sophia", "sm3"],
+    [
+        optax.lookahead(optax.adam(0.1), 5, 0.5),
+        optax.contrib.sophia(0.03),
+        optax.sm3(0.3),
+        optax.contrib.sam(optax.sgd(0.05), optax.sgd(0.01), opaque_mode=True),
+    ],
+    ids=["lookahead", "sophia", "sm3", "sam"],
 )
 def test_optimizers_with_needs_of_their_own(optimizer, float32):
     start = {"scale": km.Positive(1.0), "matrix": jnp.zeros((2, 2)), "fixed": km.Fixed(2.0)}
@@ -257,8 +262,19 @@ def test_optimizers_with_needs_of_their_own(optimizer, float32):
     assert km.fit(loss, start, optimizer, 400).loss < 1e-2
 
     own, marked = km.constrained(optimizer), lambda p: loss(km.unwrap(p))
-    updates, _ = own.update(jax.grad(marked)(start), own.init(start), start, obj_fn=marked)
+    state, extra = own.init(start), {"obj_fn": marked}
+    if isinstance(state.inner, optax.contrib.SAMState):
+        extra = {"grad_fn": lambda p, _: jax.grad(marked)(p)}
+    updates, _ = own.update(jax.grad(marked)(start), state, start, **extra)
     assert marked(optax.apply_updates(start, updates)) < marked(start)
+
+
+@pytest.mark.slow
+def test_sam_with_its_adversarial_steps_in_the_open(float32):
+    ascent = optax.chain(optax.contrib.normalize(), optax.sgd(1e-3))
+    optimizer = optax.contrib.sam(optax.sgd(0.02), ascent)
+    result = km.fit(lambda x: (x - 3) ** 2, km.Positive(1.0), optimizer)
+    assert result.params.value == pytest.approx(3, abs=0.01)
 
 
 def test_a_stalled_optimizer_is_not_convergence(float32):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.scipy.stats import multivariate_normal
+from jax.scipy.stats import multivariate_normal, norm
 from sklearn.datasets import load_iris
 from sklearn.mixture import GaussianMixture
 
@@ -46,7 +46,7 @@ def test_the_weights_of_a_multinomial_are_its_shares(precision):
 
 
 @pytest.mark.slow
-def test_the_covariance_of_a_normal_in_any_units(float32):
+def test_the_covariance_of_a_normal_in_any_units(precision):
     X = load_iris().data * [1e3, 1, 1e-2, 10]
     result = km.mle(normal, (np.zeros(4), km.PositiveDefinite(np.eye(4))), X)
     assert result.converged, result.reason
@@ -97,3 +97,35 @@ def test_the_free_directions_span_the_constraints():
     T = free_directions(freedoms(theta), km.unwrap(theta))
     np.testing.assert_allclose(T.T @ T, np.eye(4 + 3 + 1), atol=1e-15)
     np.testing.assert_allclose([T[:3].sum(0), T[3:6].sum(0), T[6], T[8] - T[9]], 0, atol=1e-15)
+
+
+def test_the_fisher_kernel_of_a_multinomial(precision, tmp_path):
+    w, x = np.array([0.001, 0.299, 0.7]), np.arange(3)
+    k = km.Fisher(categorical, km.Simplex(w), km.Finite(x))
+    np.testing.assert_allclose(km.gram(k, x), np.diag(1 / w) - 1, precision(1e-5, 1e-10))
+    np.testing.assert_allclose(km.score(categorical, k.theta, x).sum(axis=1), 0, atol=1e-4)
+    km.save(tmp_path / "k", km.freeze(k))
+    like = km.Fisher(categorical, km.Simplex(np.ones(3) / 3), km.Finite(x))
+    np.testing.assert_allclose(km.gram(km.load(tmp_path / "k", like), x), km.gram(k, x), 1e-6)
+
+
+@pytest.mark.slow
+def test_the_fisher_kernel_of_a_mixture_is_that_of_its_logit(precision):
+    mixture = lambda w, x: jax.nn.logsumexp(jnp.log(w) + norm.logpdf(x, jnp.array([-1.0, 2.0])))
+    by_logit = lambda u, x: mixture(jax.nn.sigmoid(jnp.stack([u, -u])), x)
+    x = np.linspace(-2, 3, 4)
+    found = km.gram(km.Fisher(mixture, km.Simplex([0.2, 0.8]), km.Continuous()), x)
+    expected = km.gram(km.Fisher(by_logit, np.log(0.25), km.Continuous()), x)
+    np.testing.assert_allclose(found, expected, precision(1e-4, 1e-7))
+
+
+@pytest.mark.slow
+def test_the_fisher_kernel_of_a_covariance(precision):
+    C, X = np.array([[2.0, 0.6], [0.6, 1.0]]), np.random.default_rng(0).normal(size=(5, 2))
+    # This density reads both triangles, and treats them differently.
+    density = lambda C, x: -(x @ jnp.linalg.solve(C, x) + jnp.log(C[0, 0] * C[1, 1] - C[0, 1] ** 2))
+    support = km.Continuous(np.full(2, -np.inf))
+    k = km.Fisher(lambda C, x: density(C, x) / 2, km.PositiveDefinite(C), support)
+    G = X @ np.linalg.solve(C, X.T)
+    expected = (G**2 - np.diag(G) - np.diag(G)[:, None] + 2) / 2
+    np.testing.assert_allclose(km.gram(k, X), expected, atol=1e-4)

@@ -2,7 +2,6 @@
 
 import abc
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -74,13 +73,11 @@ def _values(arrays: Any, x: Array) -> Wide[list[Array]]:
     return Wide(jax.tree.leaves(to_natural(arrays, unravel(arrays, x))))
 
 
-class Problem(abc.ABC):
+class Objective(abc.ABC):
     """A loss on a space, computed `in_float64` or else in the working precision.
 
     `arrays` gives the values that are not trained. `start_from` replaces them without compiling.
     """
-
-    surveyed_at_once = 16
 
     def __init__(self, space: Space, in_float64: bool):
         self.space, self.in_float64 = space, in_float64
@@ -120,8 +117,31 @@ class Problem(abc.ABC):
     def evaluate(self, x: np.ndarray) -> Point:
         """The loss and its gradient at `x`, once that is rounded to the type of the work."""
 
-    def evaluate_all(self, xs: Sequence[np.ndarray]) -> list[Point]:
-        return [self.evaluate(x) for x in xs]
+    @property
+    def has_cheap_hessian(self) -> bool:
+        """Whether `hessian` costs less than the BFGS steps that it saves."""
+        return False
+
+    def hessian(self, x: np.ndarray) -> np.ndarray | None:
+        """The exact Hessian at `x`, or None if it must come from differences."""
+        return None
+
+    def require_sound_start(self, point: Point) -> None:
+        """Fail, with the cause, unless the loss and its gradient are finite at the start."""
+        if point.finite:
+            return
+        if complaint := self.complaint(point.x):
+            raise ValueError(f"The loss is not finite at the start. {complaint}")
+        if not np.isfinite(point.loss):
+            raise ValueError(
+                f"The loss is {point.loss} at the start, and must be finite. Look for NaN in the "
+                "data or the parameters, an overflow, or a log or a root of a negative number."
+            )
+        raise ValueError(
+            f"The gradient in {self.name(~np.isfinite(point.gradient))} is not finite at the "
+            "start. A root or a norm at 0 does that, and so does a jnp.where that hides a NaN. "
+            "Start elsewhere."
+        )
 
     @abc.abstractmethod
     def complaint(self, x: np.ndarray) -> str:
