@@ -20,8 +20,8 @@ Evaluate = Callable[[Any], tuple[Any, Any]]
 
 # Two masses whose logs differ by at most this much are the same.
 SAME_LOG_MASS = 1e-7
-# A rule covers the terms whose logs lie within this of the largest.
-_DROP = 36
+# A rule covers the terms whose logs lie within this of the largest, and ignores those far below.
+_DROP, _FAR_DROP = 36, 200
 # The nodes in each attempt at the first interval, and at the others.
 _FIRST_SIZES, _LATER_SIZES = (1000,) * 5 + (4000,), (17, 17, 64, 96, 160, 320, 640)
 # An attempt with fewer nodes only looks for the mass.
@@ -80,19 +80,18 @@ def summed(
     shares = np.exp(terms - peak)
     masses = shares.sum(axis=1, keepdims=True)
     shares /= masses
-    if (is_empty := shares < np.exp(-3.0 * _DROP)).any():
+    if (is_empty := shares == 0).any():
         heaviest = np.arange(len(terms))[:, None], terms.argmax(axis=1)[:, None]
         stand_in = lambda x: np.where(
             is_empty.reshape(*terms.shape, *[1] * (x.ndim - 2)), x[heaviest], x
         )
         nodes, log_f = jax.tree.map(stand_in, (nodes, log_f))
         probe = probe if np.isfinite(probe).all() else stand_in(probe)
-        shares *= ~is_empty
     factors = shares[:, None] * np.vstack([np.ones(terms.shape[1]), null])
     first, second = factors[:, 1:] @ probe, factors @ probe**2
     moments = np.where(second[:, :1] == 0, 1, second[:, :1])
     residuals = factors[:, 1:].sum(axis=2), first / np.sqrt(moments), second[:, 1:] / moments
-    error = np.max([np.linalg.norm(x, axis=1).max() for x in residuals]) + 0 * second.sum()
+    error = np.max([np.linalg.norm(x, axis=1).max() for x in residuals])
     log_masses = (peak + np.log(masses))[:, 0]
     none: Any = np.zeros(1 + probe.shape[2])
     scales = np.sqrt(second[:, 0].mean(axis=0))
@@ -214,7 +213,10 @@ def interval_sheet(
         heights = _heights(log_f + log_slopes)
         seen.append((x[0], log_f[0], heights[0]))
         if attempt and size >= _LEAST_SIZE:
-            log_f = np.where(heights > -np.inf, log_f, -np.inf)
+            # Far beyond the mass, a step in theta may take a log-density out of its range.
+            log_f = np.where(
+                heights > heights.max(axis=1, keepdims=True) - _FAR_DROP, log_f, -np.inf
+            )
             null = _null_rules(size, _SMOOTH_SHARE if first else 1)
             sheet = summed(x, _heights(log_steps + log_slopes), log_f, probe, null)
             if sheet.figures.errors[0] <= _TARGET and sheet.agrees_with(first):

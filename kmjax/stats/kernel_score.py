@@ -178,7 +178,7 @@ def _on_host(
 ) -> Iterator[Any]:
     portions = decode(source.on(source.batch)).portions(decode(model), cheaply)
     assert portions is not None
-    for measure in portions[1].parts:
+    for measure in portions.parts:
         assert measure.scored is not None
         yield _by_covariate(measure, measure.scored[1] @ basis, width)
 
