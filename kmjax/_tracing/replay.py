@@ -226,9 +226,8 @@ class _Replay(NamedTuple):
         like[carried] = [_Value(None, None, origin) for _ in operands[carried]]
 
         def turn(carry: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = self._body(
-                options["jaxpr"], [*numbers[: carried.start], *carry, *items], like
-            )
+            inputs = [*numbers[: carried.start], *carry, *items]
+            results = self._body(options["jaxpr"], inputs, like)
             return results[: len(carry)], results[len(carry) :]
 
         settings = (options[name] for name in ("length", "reverse", "unroll"))

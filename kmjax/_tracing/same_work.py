@@ -21,7 +21,7 @@ _ALIASES = {"or": "add", "and": "mul"}
 # These choose their algorithm by the type, as `remainder` and `expm` do, and keep their meaning.
 _JAX_FUNCTIONS = {*vars(jnp), *vars(jnp.linalg), *vars(linalg), *vars(special)}
 # A constant beyond these sizes guards against rounding or overflow, and so may follow the type.
-_LEAST, _MOST = 1e-6, 1e12
+_LEAST, _MOST = 1e-3, 1e12
 # Constants agree if they differ by a few roundings of float32, in which JAX divides integers.
 _ROUNDING = 1e-6
 

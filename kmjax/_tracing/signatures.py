@@ -1,34 +1,17 @@
-"""The types in which a user's function is traced.
+"""A call of a user's function without its arrays, which is all that tracing it takes."""
 
-Points keep the type that they came in, with three exceptions. Whole numbers become floats, or
-longer, if the function does the same work on both. Points that the function refuses beside
-wider parameters take the parameters' type. And code that needs float32 keeps it in float64 work.
-"""
-
-import contextlib
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.experimental import checkify
 
 from kmjax._runtime.holding import Function, Static, release
 from kmjax._runtime.island import on_island
-from kmjax._runtime.precision import float_type, in_float32
 from kmjax._runtime.slots import Source, Trace, occasion
-from kmjax._runtime.transforms import nan_unless
-from kmjax._tracing.keys import Reading
-from kmjax._tracing.programs import equations, is_operation
-from kmjax._tracing.same_work import is_same_work
-from kmjax._tracing.traces import Traced, shared_trace
+from kmjax._tracing.types import Tracing
 from kmjax.data.labels import require_unlabelled
-
-Types = tuple[Any, ...]  # the type of each array of a call
 
 _LABELLED = (
     "The result of a function goes by position, so its labels would be ignored. Put its entries "
@@ -46,7 +29,7 @@ class Call(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """A call without its arrays.
+    """The structure and the types of a `Call`.
 
     Attributes:
         others: the leaves that are no arrays, with their positions and types, in a structure. That
@@ -82,30 +65,7 @@ class Signature(NamedTuple):
             jax.default_matmul_precision("highest"),
             occasion(next(_occasions)),
         ):
-            if not is_island:
-                return shared_trace(self._traced(fn))
-            # An error that has nothing to do with float64 comes again below.
-            with contextlib.suppress(TypeError):
-                traced = self._traced(fn)
-                if not _needs_float32(traced.reading, self.is_sampler) and self._is_same(
-                    fn, traced
-                ):
-                    return shared_trace(traced)
-            with in_float32():
-                return shared_trace(self._traced(fn), in_float32=True)
-
-    def _is_same(self, fn: Callable[..., Any], wide: Traced) -> bool:
-        """Whether float64 points take the function down the path that they do in plain JAX."""
-        types = [x.dtype for x in wide.program.in_avals]
-        has_wide_points = any(
-            x == np.float64 and y for x, y in zip(types, self.origins, strict=True)
-        )
-        # The steps around an operation of kmjax follow the precision.
-        if not has_wide_points or any(map(is_operation, equations(wide.program.jaxpr))):
-            return True
-        with in_float32(), warnings.catch_warnings(action="ignore"):
-            narrow = self._attempt(fn, tuple(map(_in_setting, types)))
-        return isinstance(narrow, Exception) or is_same_work(narrow[0], wide.program)
+            return Tracing(fn, self.avals, self.origins, self.is_sampler).trace()
 
     def _function_of_arrays(self, source: Source) -> Callable[..., Any]:
         def call(*arrays: Any) -> Any:
@@ -121,133 +81,3 @@ class Signature(NamedTuple):
             return eqx.filter(result, eqx.is_array_like)
 
         return call
-
-    def _own_types(self) -> Types:
-        """The type that each array came in, or its present one if it cannot go back to that."""
-
-        def own(aval: Any, origins: tuple[Any, ...]) -> Any:
-            can_go_back = len(origins) == 1 and _is_float(origins[0]) and _is_float(aval.dtype)
-            return _in_setting(origins[0] if can_go_back else aval.dtype)
-
-        return tuple(map(own, self.avals, self.origins))
-
-    def _with(self, types: Types, is_chosen: Callable[[Any], bool], dtype: Any) -> Types:
-        """`types`, with `dtype` for those parts of the points whose type `is_chosen`."""
-        pairs = zip(types, self.origins, strict=True)
-        return tuple(dtype if origins and is_chosen(x) else x for x, origins in pairs)
-
-    def _traced(self, fn: Callable[..., Any]) -> Traced:
-        """The trace on the points' own types or, if it refuses those, on the parameters' type."""
-        parameters = (x.dtype for x, y in zip(self.avals, self.origins, strict=True) if not y)
-        halves = [x for x in parameters if _is_float(x) and x.itemsize == 2]
-        real, own = halves[0] if halves else float_type(), self._own_types()
-        found = self._with_safe_numbers(fn, own, real)
-        if isinstance(error := found, Exception):
-            matching = self._with(own, _is_float, real)
-            found = error if matching == own else self._with_safe_numbers(fn, matching, real)
-            if isinstance(found, Exception):
-                raise _explained(error)
-        program, structure = found
-        self._require_same_meaning(fn, program)
-        # Whole numbers that have become floats are exact. A 16-bit network runs as it is.
-        is_replayed = (
-            x and _is_float(y.dtype) for x, y in zip(self.origins, program.in_avals, strict=True)
-        )
-        origins = tuple(
-            (x if _is_float(x) else real) if flag and not halves else None
-            for x, flag in zip(own, is_replayed, strict=True)
-        )
-        return Traced(program, structure, Reading(program), origins)
-
-    def _with_safe_numbers(self, fn: Callable[..., Any], types: Types, real: Any) -> Any:
-        """`_attempt`, with whole numbers as floats or else longer, if the work stays the same."""
-        given = self._attempt(fn, types)
-        floated = self._with(types, lambda x: not _is_float(x), real)
-        # `~` gives other values in a longer type, so only signed ones change without need.
-        is_short = lambda x: x.kind in ("iub" if isinstance(given, Exception) else "i")
-        lengthened = self._with(types, is_short, _in_setting(int))
-        for safer in (x for x in (floated, lengthened) if x != types):
-            with warnings.catch_warnings(action="ignore"):
-                found = self._attempt(fn, safer)
-            if isinstance(found, Exception):
-                continue
-            if isinstance(given, Exception) or is_same_work(given[0], found[0]):
-                return found
-        return given
-
-    def _attempt(self, fn: Callable[..., Any], types: Types) -> Any:
-        """The program and the structure of its result, or else the error that tracing raises."""
-        avals = [x.update(dtype=dtype) for x, dtype in zip(self.avals, types, strict=True)]
-        try:
-            with np.errstate(over="ignore"):
-                program, shapes = jax.make_jaxpr(fn, return_shape=True)(*avals)
-            if any(step.primitive.name == "check" for step in equations(program.jaxpr)):
-                program = jax.make_jaxpr(_nan_unless_checks_pass(fn))(*avals)
-        except Exception as error:
-            return error
-        return program, jax.tree.structure(shapes)
-
-    def _require_same_meaning(self, fn: Callable[..., Any], program: Any) -> None:
-        """Fail if the function does other work in a type to which its points cannot go back."""
-        types = [x.dtype for x in program.in_avals]
-        for i, own in enumerate(self._own_types()):
-            lost = (x for x in self.origins[i] if _in_setting(x) != own and x != np.float32)
-            for dtype in lost:
-                found = self._attempt(fn, (*types[:i], _in_setting(dtype), *types[i + 1 :]))
-                if not isinstance(found, Exception) and not is_same_work(found[0], program):
-                    raise TypeError(
-                        f"The function depends on the type of its points, {dtype}. They cannot "
-                        "keep it if they are differentiated in, joined with points of another "
-                        "type, or too large for 32 bits. Convert them first to the floats that "
-                        "the function expects."
-                    )
-
-
-def _is_float(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating)
-
-
-def _in_setting(dtype: Any) -> Any:
-    """`dtype`, or its form in 32 bits while x64 is off."""
-    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
-
-
-def _explained(error: Exception) -> Exception:
-    if isinstance(error, TypeError) and "string indexing" in str(error):
-        return TypeError(
-            f"{error} A function gets the row of a frame as a vector, in the order of the "
-            "columns. To use names, pass {name: frame[name] for name in frame.columns}."
-        )
-    return error
-
-
-def _nan_unless_checks_pass(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, with NaN for its results where a `checkify.check` in it fails."""
-
-    def call(*arrays: Any) -> Any:
-        error, result = checkify.checkify(fn)(*arrays)
-        failed = jnp.array([x.any() for x in jax.tree.leaves(error) if x.dtype == bool]).any()
-        spoiled = lambda x: x * nan_unless(~failed) if eqx.is_inexact_array(x) else x
-        return jax.tree.map(spoiled, result)
-
-    return call
-
-
-def _needs_float32(reading: Reading, is_sampler: bool) -> bool:
-    """Whether code that could be traced in float64 must still run in the float32 of its program."""
-
-    def needs(step: Any) -> bool:
-        name = step.primitive.name
-        if name in ("pure_callback", "io_callback"):
-            # JAX rounds the result of a callback to the precision of the whole program, and then
-            # refuses it. The callback of `equinox.error_if` only raises.
-            module = getattr(step.params["callback"].callback_func, "__module__", None)
-            is_wide = any(x.aval.dtype.itemsize >= 8 for x in step.outvars)
-            return is_wide and module != "equinox._errors"
-        if name == "bitcast_convert_type" and step.invars[0].aval.dtype == np.float64:
-            # Read as smaller integers, a float64 gives more of them than the code expects.
-            return step.outvars[0].aval.dtype.itemsize < 8
-        return name == "random_bits" and not is_sampler
-
-    is_tied = any("float32" in str(error) for error in reading.rule_errors)
-    return is_tied or any(map(needs, reading.steps))
