@@ -22,6 +22,7 @@ nav:
   - models.md
   - networks.md
   - learning.md
+  - prediction.md
   - tests.md
   - scale.md
   - data.md
