@@ -64,8 +64,8 @@ def _times(rows: Array, matrix: Array) -> Any:
     return sum(rows[..., i, None] * matrix[i] for i in range(len(matrix)))
 
 
-def _locate(log_f: Function, size: int) -> _Frame:
-    """The frame at the mode that Newton's method reaches from 0."""
+def _locate(log_f: Function, size: int) -> tuple[_Frame, Array]:
+    """The frame at the mode that Newton's method reaches from 0, and the value there."""
 
     class State(NamedTuple):
         frame: _Frame
@@ -92,7 +92,7 @@ def _locate(log_f: Function, size: int) -> _Frame:
     zero, one = jnp.zeros(size), jnp.ones(())
     start = State(_Frame(zero, jnp.eye(size), 0 * one), -jnp.inf * one, zero, one, one, 0 * one)
     is_open = lambda x: (x.gain * jnp.minimum(x.length, 1) > _NEAR_MODE) & (x.turns < _MOST_STEPS)
-    return jax.lax.while_loop(is_open, advance, start).frame
+    return jax.lax.while_loop(is_open, advance, start)[:2]
 
 
 @functools.cache
@@ -134,8 +134,17 @@ def _has_another_mode(log_f: Function, frame: _Frame) -> Array:
     return jnp.any((slopes > 0) & jnp.isfinite(values))
 
 
-def _climb(log_f: Function, frame: _Frame) -> tuple[Array, Array, Array]:
-    """The first rung that agrees with the one before, its log-integral, and whether it is one."""
+class _Rule(NamedTuple):
+    """A whole rule, with its log-integral and two moments, and whether the one before agrees."""
+
+    rung: Array
+    blocks: Array
+    found: Array
+    agrees: Array
+
+
+def _climb(log_f: Function, frame: _Frame) -> _Rule:
+    """The first rule that agrees with the one before, or else the last."""
     size = len(frame.mode)
 
     class State(NamedTuple):
@@ -143,8 +152,7 @@ def _climb(log_f: Function, frame: _Frame) -> tuple[Array, Array, Array]:
         block: Array
         peak: Array
         sums: Array  # The mass and the first two moments so far, over `exp(peak)`.
-        found: Array  # The log-integral and the moments of the last whole rule.
-        agrees: Array
+        last: _Rule
 
     def advance(state: State) -> State:
         u, log_weights = _block(size, state.rung, state.block)
@@ -155,20 +163,22 @@ def _climb(log_f: Function, frame: _Frame) -> tuple[Array, Array, Array]:
         sums = state.sums * jnp.exp(state.peak - peak) + jnp.sum(terms * jnp.exp(logs - peak), 1)
         found = jnp.where(np.arange(3) == 0, peak + jnp.log(sums[0]), sums / sums[0])
         slack = np.array([_AGREEMENT, _AGREEMENT_OF_MOMENTS, _AGREEMENT_OF_MOMENTS])
-        agrees = jnp.all(jnp.abs(found - state.found) < slack + 1e-14 * jnp.abs(peak))
-        whole = start._replace(rung=state.rung + 1, found=found, agrees=agrees)
+        agrees = jnp.all(jnp.abs(found - state.last.found) < slack + 1e-14 * jnp.abs(peak))
         partial = state._replace(block=state.block + 1, peak=peak, sums=sums)
+        whole = start._replace(
+            rung=state.rung + 1, last=_Rule(state.rung, partial.block, found, agrees)
+        )
         is_whole = partial.block == _blocks(size, state.rung)
         return jax.tree.map(functools.partial(jnp.where, is_whole), whole, partial)
 
-    first = _FINE_RUNG[size] * _has_another_mode(log_f, frame).astype(int)
+    first = jnp.where(_has_another_mode(log_f, frame), _FINE_RUNG[size], zero := jnp.zeros((), int))
     lowest = jnp.asarray(jnp.finfo(frame.mode.dtype).min)
-    start = State(first, 0 * first, lowest, jnp.zeros(3), jnp.full(3, jnp.nan, float), first < 0)
+    none = _Rule(zero, zero, jnp.full(3, jnp.nan, float), jnp.array(False))
+    start = State(first, zero, lowest, jnp.zeros(3), none)
     # Once a trapezoid has found no mass at all, none of the finer ones is tried.
-    is_empty = lambda x: (x.found[0] == -jnp.inf) & (x.rung > len(_HERMITE[size]))
-    is_open = lambda x: ~x.agrees & (x.rung < len(_ladder(size)[0])) & ~is_empty(x)
-    last = jax.lax.while_loop(is_open, advance, start)
-    return last.rung - 1, last.found[0], last.agrees
+    is_empty = lambda x: (x.last.found[0] == -jnp.inf) & (x.rung > len(_HERMITE[size]))
+    is_open = lambda x: ~x.last.agrees & (x.rung < len(_ladder(size)[0])) & ~is_empty(x)
+    return jax.lax.while_loop(is_open, advance, start).last
 
 
 def log_integral(log_f: Function, size: int) -> tuple[Array, Array]:
@@ -179,8 +189,8 @@ def log_integral(log_f: Function, size: int) -> tuple[Array, Array]:
     program = jax.make_jaxpr(log_f)(jnp.zeros(size))
     call = lambda constants, z: jax.core.eval_jaxpr(program.jaxpr, constants, z)[0]
     moving, still = (functools.partial(call, x) for x in (program.consts, detached(program.consts)))
-    frame = _locate(still, size)
-    rung, value, agrees = _climb(still, frame)
+    frame, height = _locate(still, size)
+    rung, blocks, (value, _, _), agrees = _climb(still, frame)
 
     def shares(index: Array) -> Array:
         u, log_weights = _block(size, rung, index)
@@ -189,5 +199,8 @@ def log_integral(log_f: Function, size: int) -> tuple[Array, Array]:
         counts = jnp.isfinite(first := logs(still, u)) & (first > _NEGLIGIBLE)
         return jnp.exp(jnp.where(counts, logs(moving, u * counts[:, None]), -jnp.inf)).sum()
 
-    mass = dynamic_sum(shares, _blocks(size, rung))
-    return value + frame.log_volume + tangent_only(jnp.log(mass)), agrees
+    # The check on a point's labels looks into no loop, so the result also rests on this one call.
+    again = still(frame.mode)
+    total = value + frame.log_volume + jnp.where(jnp.isfinite(height), again - height, 0)
+    is_impossible = (value == -jnp.inf) & (again == -jnp.inf)
+    return total + tangent_only(jnp.log(dynamic_sum(shares, blocks))), agrees | is_impossible

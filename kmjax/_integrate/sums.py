@@ -29,7 +29,9 @@ def _sum(term: Callable[[Array, Any], Any], number: Array, operands: Any) -> Any
     @jax.custom_jvp
     def total(number: Array, operands: Any) -> Any:
         add = lambda i, sums: jax.tree.map(jnp.add, sums, each(i, operands))
-        return jax.lax.fori_loop(0 * number, number, add, jax.tree.map(jnp.zeros_like, shapes))
+        return jax.lax.fori_loop(
+            jnp.zeros_like(number), number, add, jax.tree.map(jnp.zeros_like, shapes)
+        )
 
     def rule(primals: tuple[Array, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
         moves = jax.tree.map(lambda x: not isinstance(x, SymbolicZero), tangents[1])

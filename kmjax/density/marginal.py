@@ -103,8 +103,7 @@ def integrated(log_f: Function, latent: Latent) -> Array:
         return flat(normal.mean) + log_volume - jnp.log(jnp.diag(normal.precision_root)).sum()
     unbounded = functools.partial(_on_real_line, log_f, latent)
     value, is_sound = log_integral(unbounded, latent.dimension)
-    is_impossible = (value == -jnp.inf) & (unbounded(jnp.zeros(latent.dimension)) == -jnp.inf)
-    require(is_sound | is_impossible, _UNSOUND.format(latent))
+    require(is_sound, _UNSOUND.format(latent))
     return value
 
 

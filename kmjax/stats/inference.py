@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,18 +12,22 @@ from jax.flatten_util import ravel_pytree
 from kmjax._linalg.whitening import reciprocal
 from kmjax._runtime.checks import checked, require
 from kmjax._runtime.holding import Held, PyTree, pin_function, release
+from kmjax._runtime.host import namespace
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.operations import float64_operation, operation_in
-from kmjax._runtime.precision import Wide, floats
+from kmjax._runtime.precision import Wide, floats, with_all_digits
+from kmjax._runtime.small import small_operation
 from kmjax._runtime.tiling import count
-from kmjax._runtime.transforms import safe_sqrt
+from kmjax._runtime.transforms import nan_unless
 from kmjax._tracing.calling import apply
 from kmjax.data.batches import Batch
 from kmjax.data.points import as_points
+from kmjax.density.model import Model
 from kmjax.fisher.kernel import ReadyFisher
+from kmjax.fisher.problem import theta_alone
 from kmjax.fisher.samples import require_whole
 from kmjax.kernel import Kernel, plan_of
-from kmjax.params.tangents import Freedom, free_directions
+from kmjax.params.tangents import free_directions
 from kmjax.stats.sandwich import group_codes, sandwich
 from kmjax.stats.studies import LEAST_PART, Inverse, study_of
 
@@ -56,43 +59,52 @@ def spread_of(
         inverse, squares = sandwich(study, codes, lags)
     else:
         if not study.is_own_sample:
-            study.tiles()  # This checks the points.
+            study.sample()  # This checks the points.
         inverse, squares = study.inverse(who), None
     model = study.problem.model
-    return _spread(model.theta, model.freedoms, function, inverse, squares, study.total)
+    free = free_directions(model.freedoms, model.parameters)
+    values = Wide((jax.tree.map(with_all_digits, model.parameters), np.eye(model.size)))
+    if function is not None:
+        values = _delta(theta_alone(model), function)
+    return _spread(values, free, inverse, squares, study.total)
 
 
 @float64_operation
+def _delta(model: Model, of: Held) -> Wide[tuple[PyTree, Array]]:
+    """`of(theta)`, and its derivative."""
+    vector, unravel = model.flat()
+
+    def values(vector: Array) -> tuple[Array, PyTree]:
+        theta = release(model.at(unravel(vector)).theta)
+        tree = jax.tree.map(floats, apply(release(of), given=(theta,)))
+        return ravel_pytree(tree)[0], tree
+
+    jacobian, estimates = jax.jacfwd(values, has_aux=True)(vector)
+    is_finite = jnp.isfinite(ravel_pytree(estimates)[0])
+    return Wide((estimates, jacobian * nan_unless(is_finite)[:, None]))
+
+
+@small_operation
 def _spread(
-    theta: Held,
-    freedoms: tuple[Freedom, ...],
-    of: Held,
+    values: Wide[tuple[PyTree, Any]],
+    free: Any,
     inverse: Wide[Inverse],
     squares: Wide[Array] | None,
     total: Array,
 ) -> Wide[Spread]:
-    parameters, rest = eqx.partition(release(theta), eqx.is_inexact_array)
-    vector, unravel = ravel_pytree(jax.tree.map(floats, parameters))
-
-    def values(vector: Array) -> tuple[Array, PyTree]:
-        tree = unravel(vector)
-        if of is not None:
-            tree = jax.tree.map(floats, apply(release(of), given=(eqx.combine(tree, rest),)))
-        return ravel_pytree(tree)[0], tree
-
-    free = free_directions(freedoms, parameters)
-    jacobian, estimates = jax.jacfwd(values, has_aux=True)(vector)
-    jacobian = jnp.where(free.any(axis=1), jacobian, 0) @ (free @ free.T)
+    """The spread of some `values` with their derivative, where theta moves along `free` alone."""
+    (estimates, jacobian), xp = values.value, namespace(free)
+    jacobian = xp.where(free.any(axis=1), jacobian, 0) @ (free @ free.T)
     require(
-        jnp.isfinite(jacobian).all() & jnp.isfinite(ravel_pytree(estimates)[0]).all(),
+        xp.isfinite(jacobian).all(),
         "of(theta) or its derivative is not finite, so the delta method gives no error for it.",
     )
     unit, scales, redundant = inverse.value.at_unit_diagonal()
     rows = jacobian * reciprocal(scales)
-    norm = lambda x: jnp.linalg.norm(x, axis=1)
+    norm = lambda x: xp.linalg.norm(x, axis=1)
     is_identified = norm(rows @ redundant) <= LEAST_PART * norm(rows)
-    is_identified &= ~jnp.any((jacobian != 0) & (scales == 0), axis=1)
-    middle = jnp.eye(len(unit)) if squares is None else squares.value / total
+    is_identified &= ~xp.any((jacobian != 0) & (scales == 0), axis=1)
+    middle = xp.eye(len(unit)) if squares is None else squares.value / total
     return Wide(Spread(estimates, rows @ unit, middle / total, is_identified))
 
 
@@ -126,12 +138,13 @@ def covariance(
     return _covariance(spread_of("covariance", k, X, robust, groups, lags, weights, of))
 
 
-@float64_operation
+@small_operation
 def _covariance(spread: Wide[Spread]) -> Array:
+    xp = namespace(spread.value.middle)
     _, loadings, middle, is_identified = spread.value
     matrix = loadings @ middle @ loadings.T
-    unknown = jnp.where(jnp.eye(len(matrix), dtype=bool), jnp.inf, jnp.nan)
-    return jnp.where(is_identified & is_identified[:, None], (matrix + matrix.T) / 2, unknown)
+    unknown = xp.where(xp.eye(len(matrix), dtype=bool), xp.inf, xp.nan)
+    return xp.where(is_identified & is_identified[:, None], (matrix + matrix.T) / 2, unknown)
 
 
 @checked
@@ -156,17 +169,24 @@ def standard_errors(
         >>> round(float(km.standard_errors(k, [0, 1] * 50)), 4)
         0.2
     """
-    return _rounded_errors(spread_of("standard_errors", k, X, robust, groups, lags, weights, of))
+    return _shaped_errors(spread_of("standard_errors", k, X, robust, groups, lags, weights, of))
 
 
-def errors_of(spread: Wide[Spread]) -> PyTree:
-    """The standard errors, shaped like the estimates. Call this inside float64 work."""
-    estimates, loadings, middle, is_identified = spread.value
-    errors = safe_sqrt(jnp.sum(loadings @ middle * loadings, axis=1))
-    return ravel_pytree(estimates)[1](jnp.where(is_identified, errors, jnp.inf))
+def errors_of(spread: Spread) -> Any:
+    """The standard errors, as a vector. Call this inside float64 work."""
+    xp = namespace(spread.loadings)
+    variances = xp.sum(spread.loadings @ spread.middle * spread.loadings, axis=1)
+    errors = xp.where(variances <= 0, 0, xp.sqrt(xp.where(variances <= 0, 1, variances)))
+    return xp.where(spread.is_identified, errors, xp.inf)
 
 
-_rounded_errors = float64_operation(errors_of)
+@small_operation
+def _shaped_errors(spread: Wide[Spread]) -> PyTree:
+    (leaves, structure), errors = jax.tree.flatten(spread.value.estimates), errors_of(spread.value)
+    parts = namespace(errors).split(errors, np.cumsum([x.size for x in leaves])[:-1])
+    return jax.tree.unflatten(
+        structure, [x.reshape(y.shape) for x, y in zip(parts, leaves, strict=True)]
+    )
 
 
 @checked

@@ -33,7 +33,7 @@ from kmjax.kernel import Kernel, as_kernel, on_float64_plans
 from kmjax.ops.products import feature_count
 from kmjax.plans.base import Plan
 from kmjax.stats.score_testing import span_of, study_for_test
-from kmjax.stats.studies import Inverse, Study, joined
+from kmjax.stats.studies import Study
 
 # An eigenvalue below this share of the variance before the projection is round-off.
 _ROUNDOFF = 1e-13
@@ -82,17 +82,19 @@ def kernel_score_test(
     require_same_index(X=X, Z=Z)
     if count(Z := as_batch(Z)) != (n := count(study.X)):
         raise ValueError(f"Z needs one row for each of the {n} points, got {count(Z)}.")
-    rows, inverse = joined(study.tiles()), study.inverse("kernel_score_test")
+    rows, inverse = study.sample(), study.inverse("kernel_score_test")
     model = study.problem.model
     sizes = [leaf.size for leaf in jax.tree.leaves(model.parameters)]
     is_fitted = np.repeat([x.trained for x in model.freedoms], sizes)
-    spans = _spans(inverse, is_fitted if choice is None else choice.tested, is_fitted)
-    varying, fitted = (_columns(x) for x in to_host(spans.value))
+    is_tested, inverse = is_fitted if choice is None else choice.tested, to_host(inverse)
+    varying, fitted = (_columns(span_of(inverse.value, x)) for x in (is_tested, is_fitted))
     if not (width := varying.shape[1]):
         raise ValueError("The tested entries of theta have no information.")
-    scores, counts, (metric, _, centre) = to_host((*rows.value[1:], inverse.value))
-    basis, counts = metric.whitener @ np.hstack([varying, fitted]), counts[:n]
-    whitened = (scores[:n] - centre) @ basis
+    (_, scores, counts), directions = to_host(rows.value), np.hstack([varying, fitted])
+    basis, whitened = (
+        inverse.value.metric.whitener @ directions,
+        inverse.value.whiten(scores) @ directions,
+    )
     nuisance, source = whitened[:, width:], study.problem.source
     require_memory((*whitened.shape, width), "The covariances", _FEWER_FEATURES, 3, "f8")
     precision = np.eye(fitted.shape[1]) / study.total
@@ -102,7 +104,7 @@ def kernel_score_test(
         covariances = whitened[:, :width, None] * whitened[:, None]
         precision = np.linalg.pinv(counts * nuisance.T @ nuisance)
     else:
-        covariances = varying.T @ np.hstack([varying, fitted])
+        covariances = varying.T @ directions
     covariances = covariances * counts[:, None, None]
 
     # Fitting theta takes from each tested score its regression on the sum of the fitted scores.
@@ -122,12 +124,7 @@ def kernel_score_test(
     return KernelScoreTest(float(sums @ sums / study.total), mixture_tail(values, sums @ sums))
 
 
-@float64_operation
-def _spans(inverse: Wide[Inverse], *entries: Any) -> Wide[Array]:
-    return Wide(jax.vmap(lambda flags: span_of(inverse.value, flags))(jnp.stack(entries)))
-
-
-def _columns(projection: np.ndarray) -> np.ndarray:
+def _columns(projection: Any) -> np.ndarray:
     """An orthonormal basis of what a projection keeps."""
     values, vectors = np.linalg.eigh(projection)
     return vectors[:, values > 0.5]
@@ -166,7 +163,9 @@ def _conditional_covariances(study: Study, basis: Any, width: int) -> Any:
             else formula_rows(model, support)
         )
         one = lambda X, _: _compiled_covariances(model, source.on(X), basis, width).value
-        return np.concatenate(over_tiles(one, source.batch, None, rows))[: source.total]
+        return np.concatenate(over_tiles(one, source.batch, Wide(np.ones(source.total)), rows))[
+            : source.total
+        ]
     with float64_on_host():
         with contextlib.suppress(Doubt):
             return np.concatenate(list(_on_host(model, source, basis, width, cheaply=True)))

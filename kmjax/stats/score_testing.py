@@ -13,14 +13,16 @@ from jax.scipy.stats import chi2
 
 from kmjax._runtime.checks import checked, require
 from kmjax._runtime.holding import PyTree
+from kmjax._runtime.host import namespace
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.precision import Wide
+from kmjax._runtime.small import small_operation
 from kmjax.fisher.kernel import fisher_in, problem_of
 from kmjax.fisher.problem import Problem
-from kmjax.fisher.samples import Tile
+from kmjax.fisher.samples import Sample
 from kmjax.fisher.sources.sampled import Sampled
 from kmjax.kernel import Kernel
-from kmjax.stats.studies import LEAST_PART, Inverse, Study, joined, study_of
+from kmjax.stats.studies import LEAST_PART, Inverse, Study, study_of
 
 # With fewer draws than this for each parameter, the error in a sampled information shows in the
 # level of the test.
@@ -69,11 +71,12 @@ def score_test(
             "df does not say whether the Fixed entries of theta are known or are to be tested. "
             "Name the entries to test in tested=, from which df follows."
         )
-    rows, inverse = joined(study.tiles()), study.inverse("score_test")
+    rows, inverse = study.sample(), study.inverse("score_test")
     draws = problem.source.num_points() if isinstance(problem.source.support, Sampled) else None
     few = draws if draws is not None and draws < _AMPLE_DRAWS * problem.model.size else None
-    given = None if df is None else jnp.asarray(df)
-    return _score_test(inverse, rows, given, choice, _inflation(problem, study.total), few)
+    rows = Wide(rows.value._replace(points=None))
+    statistic = _statistic(inverse, rows, df, choice, _inflation(problem, study.total))
+    return _with_pvalue(statistic, few)
 
 
 class Choice(NamedTuple):
@@ -159,23 +162,24 @@ def _spread(theta: PyTree, flags: Any) -> np.ndarray:
     )
 
 
-@float64_operation
-def _score_test(
-    inverse: Wide[Inverse],
-    rows: Wide[Tile],
-    df: Array | None,
-    choice: Choice | None,
-    inflation: Array,
-    draws: int | None,
-) -> ScoreTest:
+@small_operation
+def _statistic(
+    inverse: Wide[Inverse], rows: Wide[Sample], df: Any, choice: Choice | None, inflation: Array
+) -> Wide[tuple[Array, Array, Array]]:
+    """The statistic, its degrees of freedom, and the rank of the information."""
     weights, rank = rows.value.weights, inverse.value.rank.astype(int)
     total, directions = weights @ inverse.value.whiten(rows.value.scores), rank
     if choice is not None:
-        projection, directions = efficient_projection(inverse.value, choice)
+        projection, directions = _efficient(inverse.value, choice)
         total = projection @ total
-    df = directions if df is None else df
+    df = directions if df is None else namespace(total).asarray(df)
     require(df <= rank, "df is {}, but the information has rank {}.", df, rank)
-    statistic = jnp.sum(total**2) / weights.sum() / inflation
+    return Wide((total @ total / weights.sum() / inflation, df, rank))
+
+
+@float64_operation
+def _with_pvalue(found: Wide[tuple[Array, Array, Array]], draws: int | None) -> ScoreTest:
+    statistic, df, rank = found.value
     if draws is None:
         return ScoreTest(statistic, df, chi2.sf(statistic, df))
     # With an information from few draws, the statistic has Hotelling's distribution.
@@ -184,12 +188,12 @@ def _score_test(
     )
 
 
-def efficient_projection(inverse: Inverse, choice: Choice) -> tuple[Array, Array]:
+def _efficient(inverse: Inverse, choice: Choice) -> tuple[Array, Array]:
     """Onto the part of a whitened score that the nuisance cannot explain, and its dimension."""
     unit, _, redundant = inverse.at_unit_diagonal()
-    flags = jnp.stack([choice.tested | choice.known, choice.known])
-    outer, known = jax.vmap(lambda entries: _beyond_others(unit, redundant, entries))(flags)
-    dimension = jnp.round(jnp.trace(outer - known)).astype(int)
+    outer = _beyond_others(unit, redundant, choice.tested | choice.known)
+    known = _beyond_others(unit, redundant, choice.known)
+    dimension = (outer - known).trace().round().astype(int)
     require(dimension > 0, "The tested entries of theta are redundant beside the others.")
     return outer - known, dimension
 
@@ -197,9 +201,8 @@ def efficient_projection(inverse: Inverse, choice: Choice) -> tuple[Array, Array
 def span_of(inverse: Inverse, entries: Array) -> Array:
     """The projection onto what the scores of these `entries` of theta span, once whitened."""
     unit, _, redundant = inverse.at_unit_diagonal()
-    flags = jnp.stack([jnp.ones_like(entries), ~entries])
-    whole, rest = jax.vmap(lambda flags: _beyond_others(unit, redundant, flags))(flags)
-    return whole - rest
+    whole = _beyond_others(unit, redundant, entries | ~entries)
+    return whole - _beyond_others(unit, redundant, ~entries)
 
 
 def _beyond_others(unit: Array, redundant: Array, entries: Array) -> Array:
@@ -207,11 +210,12 @@ def _beyond_others(unit: Array, redundant: Array, entries: Array) -> Array:
 
     That is spanned by the whitener's rows for those combinations of them that the model identifies.
     """
-    vectors, parts, _ = jnp.linalg.svd(entries[:, None] * redundant)
+    xp = namespace(unit)
+    vectors, parts, _ = xp.linalg.svd(entries[:, None] * redundant)
     confounded = vectors * (parts > LEAST_PART)
-    keep = jnp.diag(entries) - confounded @ confounded.T
+    keep = xp.diag(entries) - confounded @ confounded.T
     # The lower block fills in the columns that are not kept, so that the matrix has full rank.
-    basis = jnp.linalg.qr(jnp.vstack([unit.T @ keep, jnp.eye(len(keep)) - keep]))[0][: len(keep)]
+    basis = xp.linalg.qr(xp.vstack([unit.T @ keep, xp.eye(len(keep)) - keep]))[0][: len(keep)]
     return basis @ basis.T
 
 

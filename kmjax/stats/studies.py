@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kmjax._runtime.host import namespace
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.precision import Wide, to_device
 from kmjax._runtime.tiling import count
@@ -17,12 +18,11 @@ from kmjax.data.batches import Batch, as_batch
 from kmjax.data.weights import weighted_batch
 from kmjax.density.model import Model
 from kmjax.density.source import FromData
-from kmjax.fisher.kernel import ReadyFisher, fisher_in, problem_of
+from kmjax.fisher.kernel import Fisher, ReadyFisher, fisher_in, problem_of, ready
 from kmjax.fisher.problem import Problem
 from kmjax.fisher.routes.dense import Full
 from kmjax.fisher.routes.direct import data_of
-from kmjax.fisher.routes.known import KnownFull
-from kmjax.fisher.samples import Tile, Weights, scored_tiles, total_weight
+from kmjax.fisher.samples import Sample, Weights, scored, weights_of
 from kmjax.fisher.sources.conditional import Conditional
 from kmjax.fisher.sources.given import Identity
 from kmjax.fisher.summing import Information
@@ -44,19 +44,19 @@ class Inverse(NamedTuple):
 
         The last are orthonormal columns, filled up with zeros.
         """
-        scales = jnp.sqrt(jnp.diag(self.metric.information))
+        xp = namespace(self.metric.whitener)
+        scales = xp.sqrt(xp.diag(self.metric.information))
         unit = scales[:, None] * self.metric.whitener
-        redundant = jnp.linalg.svd(detached(unit))[0] * (jnp.arange(len(unit)) >= self.rank)
+        redundant = xp.linalg.svd(detached(unit))[0] * (xp.arange(len(unit)) >= self.rank)
         return unit, scales, redundant
 
     def whiten(self, scores: Array) -> Array:
-        if isinstance(self.metric, KnownFull):
-            self.metric.require_visible(self.metric.squared_parts(scores))
+        self.metric.require_visible(self.metric.squared_parts(scores))
         return self.metric.whiten(scores - self.centre)
 
 
 class Study(NamedTuple):
-    """A kernel's problem and its sample. `kernel` is that of the problem, if it is worked out.
+    """A kernel's problem and its sample. `kernel` is the user's, if the problem is still its own.
 
     `is_own_sample` says that the sample is the data of the information, which has checked it.
     """
@@ -64,18 +64,18 @@ class Study(NamedTuple):
     problem: Problem
     X: Batch
     weights: Weights
-    kernel: ReadyFisher | None
+    kernel: Fisher | ReadyFisher | None
     is_own_sample: bool
 
     @property
     def total(self) -> Any:
-        return total_weight(self.X, self.weights)
+        return weights_of(self.X, self.weights).sum()
 
     def ready(self) -> ReadyFisher:
-        return ReadyFisher.of(self.problem) if self.kernel is None else self.kernel
+        return ReadyFisher.of(self.problem) if self.kernel is None else ready(self.kernel)
 
-    def tiles(self) -> list[Wide[Tile]]:
-        return scored_tiles(self.problem, self.X, self.weights)
+    def sample(self) -> Wide[Sample]:
+        return scored(self.problem, self.X, self.weights)
 
     def inverse(self, who: str) -> Wide[Inverse]:
         """The kernel's information, which `who` needs to be that of the model."""
@@ -132,7 +132,7 @@ def study_of(k: Kernel, X: Any, weights: Any, who: str, tested: Sequence[bool] =
     is_same = source is problem.source and freedoms == model.freedoms
     model = dataclasses.replace(model, freedoms=freedoms)
     problem = dataclasses.replace(problem, model=model, source=source)
-    kernel = fisher if is_same and isinstance(fisher, ReadyFisher) else None
+    kernel = fisher if is_same else None
     return Study(problem, X, weights, kernel, is_own and not isinstance(source, Conditional))
 
 
@@ -165,20 +165,3 @@ def _are_same(first: Any, second: Any) -> bool | None:
     if is_traced((first, second)):
         return None
     return all(map(np.array_equal, jax.tree.leaves(first), jax.tree.leaves(second)))
-
-
-def joined(tiles: list[Wide[Tile]]) -> Wide[Tile]:
-    """The scores and weights of all tiles, filled up with zeros to one of a few lengths."""
-    parts = [Wide(tile.value._replace(points=None)) for tile in tiles]
-    if len(parts) == 1:
-        return parts[0]
-    if is_traced(parts):
-        return _concatenated(parts)
-    filling = 2 ** (len(parts) - 1).bit_length() - len(parts)
-    join = lambda *xs: to_device(np.concatenate([*xs, *[np.zeros(xs[0].shape)] * filling]))
-    return jax.tree.map(join, *parts)
-
-
-@float64_operation
-def _concatenated(parts: list[Wide[Tile]]) -> Wide[Tile]:
-    return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)

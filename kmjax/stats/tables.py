@@ -12,8 +12,7 @@ from scipy.special import ndtr, ndtri
 
 from kmjax._runtime.checks import checked
 from kmjax._runtime.holding import PyTree
-from kmjax._runtime.operations import float64_operation
-from kmjax._runtime.precision import Wide
+from kmjax._runtime.host import to_host
 from kmjax._runtime.transforms import is_traced
 from kmjax.kernel import Kernel
 from kmjax.stats.inference import Function, errors_of, spread_of
@@ -119,9 +118,6 @@ def _labels(estimates: PyTree, names: Any, whole: str) -> tuple[str, ...]:
     return tuple(x if counts[x] == 1 else full for x, full in zip(short, long, strict=True))
 
 
-_errors = float64_operation(lambda spread: Wide(errors_of(spread)))
-
-
 @checked
 def summary(
     k: Kernel,
@@ -149,7 +145,7 @@ def summary(
     if is_traced(spread):
         raise TypeError("summary cannot run under jit, grad or vmap. Use km.standard_errors.")
     flat = lambda tree: np.concatenate([np.ravel(np.asarray(x)) for x in jax.tree.leaves(tree)])
-    estimate, error = flat(spread.value.estimates), flat(_errors(spread))
+    estimate, error = flat(spread.value.estimates), errors_of(to_host(spread.value))
     z = estimate / np.where((error > 0) & (error < np.inf), error, np.nan)
     labels = _labels(spread.value.estimates, names, "theta" if of is None else "value")
     reach = ndtri(0.975) * error

@@ -180,5 +180,8 @@ def test_an_integral_that_cannot_be_trusted_is_an_error():
         km.mle(improper, 1.0, [1.0, 2.0])
     with pytest.raises(ValueError, match="quadratic"):
         km.marginal(lambda t, z, y: stats.t.logpdf(z - y, t).sum(), km.Gaussian(2))(5.0, 1.0)
+    by_label = km.marginal(lambda t, z, y: -(z**2) - (z - t[y]) ** 2, km.Continuous())
+    with pytest.raises(ValueError, match=r"row 1 .* out of range"):
+        km.score(by_label, np.array([1.0, 2]), [1, 2])
     with pytest.raises(TypeError, match="latent must be"):
         km.marginal(gamma_poisson, km.Counts())

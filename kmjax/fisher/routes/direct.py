@@ -9,10 +9,12 @@ from jax import Array
 
 from kmjax._runtime.checks import Check
 from kmjax._runtime.holding import release
+from kmjax._runtime.host import namespace
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Wide, to_device
+from kmjax._runtime.small import small_operation
 from kmjax._runtime.tiling import count, sum_tiles, take
 from kmjax._runtime.transforms import detached, is_traced
 from kmjax.data.batches import Batch
@@ -22,7 +24,7 @@ from kmjax.density.model import Model
 from kmjax.density.source import FromData, Source
 from kmjax.fisher.problem import Problem
 from kmjax.fisher.routes.matrices import Moments, information_of, summed
-from kmjax.fisher.samples import Weights, over_tiles, scored_tiles, total_weight
+from kmjax.fisher.samples import Weights, over_tiles, scored, shares_of, weights_of
 from kmjax.fisher.sources.observed import Observed, observed_information
 from kmjax.fisher.summing import Information
 
@@ -55,8 +57,7 @@ def direct_information(problem: Problem) -> Wide[Information]:
             f"{type(source.support).__name__} does not give. Add the normaliser to the log-density."
         )
     if isinstance(source, Observed):
-        X, weights = data_of(source)
-        return observed_information(problem, scored_tiles(problem, X, weights), X, weights)
+        return observed_information(problem, scored(problem, *data_of(source)))
     return _by_formula(problem)
 
 
@@ -68,11 +69,10 @@ def _by_formula(problem: Problem) -> Wide[Information]:
         if source is support or not isinstance(source, FromData):
             return _alone(model, source, basis)
         X, weights = data_of(source)
-        total, rows = total_weight(X, weights), formula_rows(model, support)
-        part = lambda X, weights: _over_covariates(model, source.on(X), weights, basis, total)
+        part = lambda X, shares: _over_covariates(model, source.on(X), shares, basis)
         # A formula is costly, so few covariates get a small tile.
-        rows = min(rows, 16 ** int(np.log2(count(X)) / 4))
-        return summed(over_tiles(part, X, weights, 0 if is_traced(model) else rows))
+        rows = min(formula_rows(model, support), 16 ** int(np.log2(count(X)) / 4))
+        return summed(over_tiles(part, X, shares_of(Wide(weights_of(X, weights))), rows))
 
     first = moments(Wide(to_device(np.eye(problem.model.size))), problem.model, source)
     along = lambda basis: moments(basis, *detached((problem.model, source)))
@@ -82,7 +82,7 @@ def _by_formula(problem: Problem) -> Wide[Information]:
     if problem.normalized:
         checks += (Check(is_centred, _NOT_CENTRED, (distance,)),)
     findings = found.value.findings._replace(checks=checks)
-    centre = None if problem.normalized else first.value.mean_score
+    centre = None if problem.normalized else to_device(first.value.mean_score)
     return Wide(Information(found.value.metric, centre, findings))
 
 
@@ -111,22 +111,23 @@ def _alone(model: Model, support: ClosedForm, basis: Wide[Array]) -> Wide[Moment
 
 @float64_operation
 def _over_covariates(
-    model: Model, source: Any, weights: Array, basis: Wide[Array], total: Array
+    model: Model, source: Any, weights: Wide[Array], basis: Wide[Array]
 ) -> Wide[Moments]:
     X, B = source._points(model), basis.value
     each = jax.vmap(lambda x: _as_moments(source.support.expectations(model, (x,), B)))
 
     def part(indices: Array, real: Array) -> Moments:
-        shares = weights[indices] * real / total
+        shares = weights.value[indices] * real
         return jax.tree.map(lambda x: jnp.tensordot(shares, x, 1), each(take(X, indices)))
 
     like = Moments(B, B[0], B, B[0, 0])
     return Wide(sum_tiles(part, like, count(X), formula_rows(model, source.support)))
 
 
-@float64_operation
+@small_operation
 def _verdict(moments: Wide[Moments], whitener: Wide[Array]) -> tuple[Array, Array, Array]:
     """Whether the formula held, the root mean square of the mean scores, and whether that is 0."""
+    xp = namespace(whitener.value)
     W = whitener.value
-    distance = jnp.sqrt(jnp.abs(jnp.sum(W * (moments.value.squares @ W))))
+    distance = xp.sqrt(xp.abs(xp.sum(W * (moments.value.squares @ W))))
     return moments.value.failures == 0, distance, distance < _MEAN_FLOOR * len(W) ** 0.5

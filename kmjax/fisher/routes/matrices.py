@@ -5,8 +5,7 @@ is summed again along its own eigenvectors, each scaled to unit size, which reso
 factoring scores would.
 """
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +14,10 @@ from jax import Array
 
 from kmjax._linalg.whitening import Spectrum, reciprocal
 from kmjax._runtime.checks import Check
+from kmjax._runtime.host import namespace
 from kmjax._runtime.operations import float64_operation
-from kmjax._runtime.precision import Wide
+from kmjax._runtime.precision import Wide, to_device
+from kmjax._runtime.small import small_operation
 from kmjax._runtime.transforms import branch, detached, is_traced
 from kmjax.fisher.checks import Findings
 from kmjax.fisher.problem import Problem, Relative
@@ -71,13 +72,9 @@ class _Frame(NamedTuple):
     moments: Moments
 
 
-@float64_operation
-def _added(first: Wide[Moments], second: Wide[Moments]) -> Wide[Moments]:
-    return jax.tree.map(jnp.add, first, second)
-
-
-def summed(parts: Iterable[Wide[Moments]]) -> Wide[Moments]:
-    return functools.reduce(_added, parts)
+@small_operation
+def summed(parts: list[Wide[Moments]]) -> Wide[Moments]:
+    return jax.tree.map(lambda *terms: sum(terms), *parts)
 
 
 def information_of(
@@ -107,37 +104,42 @@ def information_of(
     whitener = Wide(metric.value.whitener)
     if problem.structure == "diagonal":
         metric, rank = _diagonal(first, damping).value
-        return Wide(Information(metric, None, findings.value._replace(rank=rank))), whitener
-    if is_traced((first, damping)):
-        metric = _moving(metric, first, damping)
-    return Wide(Information(metric.value.settled(), None, findings.value)), whitener
+    else:
+        moved = _moving(metric, first, damping) if is_traced((first, damping)) else metric
+        metric, rank = moved.value.settled(), findings.value.rank
+    # The checks are read on the host, and the rest must keep its digits in later programs.
+    found = findings.value._replace(rank=rank, checks=())
+    metric, found = jax.tree.map(to_device, (metric, found))
+    return Wide(Information(metric, None, found._replace(checks=findings.value.checks))), whitener
 
 
 def _damped(moments: Moments, damping: Array | Relative | None) -> tuple[Array, Array]:
     """The damped matrix, and the damping as a number."""
+    xp = namespace(moments.information)
     matrix = (moments.information + moments.information.T) / 2
     if isinstance(damping, Relative):
-        damping = damping.share * jnp.diag(matrix).mean()
-    damping = jnp.zeros(()) if damping is None else damping
-    return matrix + damping * jnp.eye(len(matrix)), damping
+        damping = damping.share * xp.diag(matrix).mean()
+    damping = xp.zeros(()) if damping is None else damping
+    return matrix + damping * xp.eye(len(matrix)), damping
 
 
-@float64_operation
+@small_operation
 def _frame(first: Wide[Moments], damping: Any) -> tuple[Wide[_Frame], Array]:
     """The frame, and whether it has a weak direction."""
+    xp = namespace(first.value.information)
     matrix, damping = _damped(moments := first.value, damping)
-    scales = jnp.sqrt(jnp.abs(jnp.diag(matrix)))
-    unit = jnp.nan_to_num(matrix * reciprocal(scales) * reciprocal(scales)[:, None])
+    scales = xp.sqrt(xp.abs(xp.diag(matrix)))
+    unit = xp.nan_to_num(matrix * reciprocal(scales) * reciprocal(scales)[:, None])
     # An unused parameter gets an eigenvalue above all others, so that it mixes with none.
-    values, vectors = jnp.linalg.eigh(unit + jnp.diag((scales == 0) * 2.0 * len(unit)))
-    sizes = jnp.sqrt(jnp.maximum(jnp.abs(values), _LOST))
+    values, vectors = xp.linalg.eigh(unit + xp.diag((scales == 0) * 2.0 * len(unit)))
+    sizes = xp.sqrt(xp.maximum(xp.abs(values), _LOST))
     basis = reciprocal(scales)[:, None] * vectors / sizes
     turned = moments._replace(
         information=basis.T @ moments.information @ basis,
         mean_score=moments.mean_score @ basis,
         squares=basis.T @ moments.squares @ basis,
     )
-    is_weak, is_unused = jnp.abs(values) < _WEAK, values > 1.5 * len(unit)
+    is_weak, is_unused = xp.abs(values) < _WEAK, values > 1.5 * len(unit)
     inverse = sizes[:, None] * vectors.T * scales
     return Wide(_Frame(basis, inverse, is_weak | is_unused, scales, damping, turned)), is_weak.any()
 
@@ -146,48 +148,51 @@ def _without_redundant(
     matrix: Array, evidence: Array, floor: Any, weak: Array
 ) -> tuple[Array, Array]:
     """A rotation that parts the `weak` directions by their `evidence`, and which ones to keep."""
-    block = jnp.where(weak & weak[:, None], evidence, 0) - jnp.diag(10.0 * ~weak)
-    sizes, rotation = jnp.linalg.eigh(jnp.nan_to_num(block))
-    curvatures = jnp.sum(rotation * (matrix @ rotation), axis=0)
-    return rotation, jnp.abs(sizes) > jnp.maximum(floor, jnp.abs(curvatures) / _DISAGREEMENT)
+    xp = namespace(matrix)
+    block = xp.where(weak & weak[:, None], evidence, 0) - xp.diag(10.0 * ~weak)
+    sizes, rotation = xp.linalg.eigh(xp.nan_to_num(block))
+    curvatures = xp.sum(rotation * (matrix @ rotation), axis=0)
+    return rotation, xp.abs(sizes) > xp.maximum(floor, xp.abs(curvatures) / _DISAGREEMENT)
 
 
-@float64_operation
+@small_operation
 def _resolved(
     wide: Wide[_Frame], second: Wide[Moments], first: Wide[Moments], spans: Any
 ) -> tuple[Wide[Full], Wide[Findings]]:
     """The metric, less its redundant directions, and the findings."""
+    xp = namespace(wide.value.basis)
     frame, moments = wide.value, second.value
     ridge = frame.damping * frame.basis.T @ frame.basis
     matrix = _damped(moments, None)[0] + ridge
-    evidence, floor, checks = matrix, jnp.asarray(_SQUARED_ROUNDOFF), []
+    evidence, floor, checks = matrix, xp.asarray(_SQUARED_ROUNDOFF), []
     if spans is not None:
         # Along a curved ridge the Hessian is 0 only at the very maximum, but the scores always are.
-        ratio = jnp.sum(jnp.diag(moments.squares) * ~frame.is_weak) / jnp.sum(~frame.is_weak)
+        ratio = xp.sum(xp.diag(moments.squares) * ~frame.is_weak) / xp.sum(~frame.is_weak)
         by_scores = spans & (ratio > 0)
-        evidence = jnp.where(by_scores, moments.squares * reciprocal(ratio) + ridge, matrix)
-        floor = jnp.where(by_scores, floor, _HESSIAN_ROUNDOFF)
-        is_flat = (frame.scales == 0) & (jnp.diag(first.value.squares) > 0)
-        is_flat |= jnp.diag(evidence) > _DISAGREEMENT**3
+        evidence = xp.where(by_scores, moments.squares * reciprocal(ratio) + ridge, matrix)
+        floor = xp.where(by_scores, floor, _HESSIAN_ROUNDOFF)
+        is_flat = (frame.scales == 0) & (xp.diag(first.value.squares) > 0)
+        is_flat |= xp.diag(evidence) > _DISAGREEMENT**3
         checks.append(Check(~is_flat.any(), KINK))
     rotation, kept = _without_redundant(matrix, evidence, floor, frame.is_weak)
-    inner = jnp.where(kept & kept[:, None], rotation.T @ matrix @ rotation, jnp.eye(len(kept)))
-    lower = jnp.linalg.cholesky(inner)
+    inner = xp.where(kept & kept[:, None], rotation.T @ matrix @ rotation, xp.eye(len(kept)))
+    values, vectors = xp.linalg.eigh(xp.nan_to_num(inner))
     is_saddle = (frame.scales == 0) & _damped(first.value, frame.damping)[0].any(axis=0)
-    checks.insert(0, Check(jnp.isfinite(first.value.information).all(), _NOT_FINITE))
-    checks.append(Check(jnp.isfinite(lower).all() & ~is_saddle.any(), _INDEFINITE))
-    root = (lower * kept).T @ rotation.T @ frame.inverse
-    spectrum = Spectrum.of_root(root, frame.scales).keeping(jnp.arange(len(kept)) < kept.sum())
+    checks.insert(0, Check(xp.isfinite(first.value.information).all(), _NOT_FINITE))
+    checks.append(Check((values[0] > 0) & ~is_saddle.any(), _INDEFINITE))
+    root = (vectors * xp.sqrt(xp.abs(values))).T * kept @ rotation.T @ frame.inverse
+    spectrum = Spectrum.of_root(root, frame.scales).keeping(xp.arange(len(kept)) < kept.sum())
     metric = Full(root.T @ root, spectrum.whitener, spectrum)
-    mean_score = jnp.linalg.norm(metric.whiten(first.value.mean_score))
+    mean_score = xp.linalg.norm(metric.whiten(first.value.mean_score))
     findings = Findings(kept.sum().astype(float), None, mean_score, None, tuple(checks))
     return Wide(metric), Wide(findings)
 
 
-@float64_operation
+@small_operation
 def _diagonal(first: Wide[Moments], damping: Any) -> Wide[Any]:
-    values = jnp.diag(_damped(first.value, damping)[0])
-    return Wide((Diagonal(values), jnp.sum(values > 0).astype(float)))
+    xp = namespace(first.value.information)
+    values = xp.diag(_damped(first.value, damping)[0])
+    return Wide((Diagonal(values), xp.sum(values > 0).astype(float)))
 
 
 @float64_operation

@@ -1,7 +1,7 @@
 """The observed information, and the search for kinks that would make it meaningless."""
 
 import dataclasses
-import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -10,24 +10,21 @@ import numpy as np
 from jax import Array
 
 from kmjax._runtime.checks import Check
+from kmjax._runtime.host import namespace
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.policy import policy
 from kmjax._runtime.precision import Wide, to_device
+from kmjax._runtime.small import small_operation
 from kmjax._runtime.tiling import count, sum_tiles, take
 from kmjax._runtime.transforms import concrete, detached
+from kmjax._tracing.programs import equations
 from kmjax.data.batches import Batch
+from kmjax.data.points import Points
+from kmjax.density.model import Model
 from kmjax.fisher.problem import Problem
 from kmjax.fisher.routes.matrices import KINK, Moments, information_of, summed
 from kmjax.fisher.rows import hashed_noise
-from kmjax.fisher.samples import (
-    Tile,
-    Weights,
-    centres,
-    numbers_computed,
-    rows_per_call,
-    total_weight,
-    without_data,
-)
+from kmjax.fisher.samples import Sample, Weights, centres, over_tiles, shares_of, without_data
 from kmjax.fisher.sources.empirical import Empirical
 from kmjax.fisher.summing import Information
 
@@ -57,34 +54,31 @@ class Observed(Empirical):
         return False  # One point, such as a whole series, may have a Hessian of full rank.
 
 
-def observed_information(
-    problem: Problem, tiles: list[Wide[Tile]], X: Batch, weights: Weights
-) -> Wide[Information]:
-    """The observed information of a sample, whatever the source of the problem, from its tiles."""
-    size, total, plain = problem.model.size, total_weight(X, weights), without_data(problem)
-    # The scores of distinct points sum to 0, so it takes more of them than parameters to span all.
-    distinct = count(X) if weights is None else (weights > 0).sum()
+def observed_information(problem: Problem, sample: Wide[Sample]) -> Wide[Information]:
+    """The observed information of a sample, whatever the source of the problem."""
+    size, plain = problem.model.size, without_data(problem)
+    point = jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), sample.value.points)
+    rows, together, _ = jax.eval_shape(lambda: _tile_shape(plain.model, Wide(point))).shape
+    # Without a normaliser, each tile would repeat the work and the draws for the mean score.
+    rows = rows if problem.normalized else count(sample.value.points)
 
     def moments(
-        basis: Wide[Array], step: Wide[Array], plain: Problem, tiles: list[Wide[Tile]]
+        plain: Problem, sample: Wide[Sample], basis: Wide[Array], step: Wide[Array]
     ) -> Wide[Moments]:
-        return summed(_moments(plain, tile, basis, step, total) for tile in tiles)
+        part = lambda X, shares: _curvature(plain, X, shares, basis, step, rows, together)
+        return summed(
+            over_tiles(part, Wide(sample.value.points), shares_of(Wide(sample.value.weights)), rows)
+        )
 
-    here, identity = Wide(to_device(np.zeros(size))), Wide(to_device(np.eye(size)))
-    first = moments(identity, here, plain, tiles)
-    plain, tiles = detached((plain, tiles))
-    found, whitener = information_of(
-        problem,
-        first,
-        lambda basis: moments(basis, here, plain, tiles),
-        np.bool(True) & (distinct > size),
-    )
-    at = functools.partial(moments, identity, plain=plain, tiles=tiles)
-
-    def halve(search: Wide[_Search]) -> Wide[_Search]:
-        return _halved(search, at(Wide(search.value.step)))
-
-    search = _begin(whitener, detached(first), detached(total), distinct > size)
+    here, axes = Wide(to_device(np.zeros(size))), Wide(to_device(np.eye(size)))
+    first = _with_squares(moments(plain, sample, axes, here), sample, axes)
+    plain, sample = detached((plain, sample))
+    along = lambda basis: _with_squares(moments(plain, sample, basis, here), sample, basis)
+    # The scores of distinct points sum to 0, so it takes more of them than parameters to span all.
+    spans = _has_more_points(sample, size)
+    found, whitener = information_of(problem, first, along, spans)
+    halve = lambda x: _halved(x, moments(plain, sample, axes, Wide(x.value.step)))
+    search = _begin(whitener, detached(first), sample, spans)
     while concrete(search.value.is_open):
         search = halve(search)
     if concrete(search.value.is_open) is None:
@@ -95,31 +89,68 @@ def observed_information(
 
 
 @float64_operation
-def _moments(
-    problem: Problem, tile: Wide[Tile], basis: Wide[Array], step: Wide[Array], total: Array
+def _tile_shape(model: Model, X: Wide[Points]) -> Array:
+    """An empty array whose shape says how many points, and how many directions, to take at a time.
+
+    They follow from the size of all that the log-density computes for one point and for two.
+    """
+
+    def numbers(rows: int) -> int:
+        program = jax.make_jaxpr(model.log_probs)(take(X.value, np.zeros(rows, int)))
+        results = (x.aval for step in equations(program.jaxpr) for x in step.outvars)
+        return sum(math.prod(getattr(x, "shape", ())) for x in results)
+
+    one, room = numbers(1), 4 * policy().tile_entries
+    each = numbers(2) - one + model.size
+    rows = min(max(room // each, 1), policy().tile_rows)
+    return jnp.zeros((rows, min(max(4 * room // (one + rows * each), 1), model.size), 0))
+
+
+@small_operation
+def _has_more_points(sample: Wide[Sample], size: int) -> Array:
+    return (sample.value.weights > 0).sum() > size
+
+
+@small_operation
+def _with_squares(
+    moments: Wide[Moments], sample: Wide[Sample], basis: Wide[Array]
 ) -> Wide[Moments]:
-    """A tile's part of the moments along a `basis`, with the Hessian a `step` away from theta."""
-    model, (X, scores, weights), B = problem.model, tile.value, basis.value
+    """The moments, with the mean square of the scores along the same basis."""
+    _, scores, weights = sample.value
+    scores = scores @ basis.value
+    return Wide(moments.value._replace(squares=weights * scores.T @ scores / weights.sum()))
+
+
+@float64_operation
+def _curvature(
+    problem: Problem,
+    X: Wide[Points],
+    shares: Wide[Array],
+    basis: Wide[Array],
+    step: Wide[Array],
+    rows: int,
+    together: int,
+) -> Wide[Moments]:
+    """Some points' part of the mean Hessian and score along a `basis`, a `step` away from theta."""
+    model, B = problem.model, basis.value
     theta, unravel = model.flat()
-    weights = weights / total
 
     def part(indices: Array, real: Array) -> tuple[Array, Array]:
-        points, shares = take(X, indices), weights[indices] * real
+        points, weights = take(X.value, indices), shares.value[indices] * real
 
         def mean_score(x: Array) -> Array:
-            slope = jax.grad(lambda x: shares @ model.log_probs(points, unravel(x)))(x)
+            slope = jax.grad(lambda x: weights @ model.log_probs(points, unravel(x)))(x)
             moved = dataclasses.replace(problem, model=model.at(unravel(x)))
-            return slope - (shares[:, None] * centres(moved, points)).sum(axis=0)
+            return slope - (weights[:, None] * centres(moved, points)).sum(axis=0)
 
+        if together == len(B):
+            along = lambda column: jax.jvp(mean_score, (theta + step.value,), (column,))
+            return jax.vmap(along, out_axes=(None, 0))(B.T)
         slope, change = jax.linearize(mean_score, theta + step.value)
-        work = numbers_computed(model.log_probs, points)
-        together = min(max(16 * policy().tile_entries // work, 1), len(B))
         return slope, jax.lax.map(change, B.T, batch_size=together)
 
-    rows = rows_per_call(model, X) if problem.normalized else count(X)
     slope, changes = sum_tiles(part, (theta, B), count(X), rows)
-    along = scores @ B
-    return Wide(Moments(-changes @ B, slope @ B, weights * along.T @ along, jnp.zeros(())))
+    return Wide(Moments(-changes @ B, slope @ B, jnp.zeros(()), jnp.zeros(())))
 
 
 class _Search(NamedTuple):
@@ -149,44 +180,48 @@ class _Search(NamedTuple):
 
 
 def _node(whitener: Array, direction: Array, moments: Moments) -> Array:
-    return jnp.stack([moments.mean_score, -moments.information @ direction]) @ whitener
+    parts = [moments.mean_score, -moments.information @ direction]
+    return namespace(whitener).stack(parts) @ whitener
 
 
-@float64_operation
+@small_operation
 def _begin(
-    whitener: Wide[Array], moments: Wide[Moments], total: Array, has_spread: bool
+    whitener: Wide[Array], moments: Wide[Moments], sample: Wide[Sample], has_spread: Array
 ) -> Wide[_Search]:
-    W, size = whitener.value, len(whitener.value)
+    W, xp, size = whitener.value, namespace(whitener.value), len(whitener.value)
     # The spread of the scores sets the error of an objective that is not scaled as a likelihood is.
-    spread = jnp.where(has_spread, jnp.sum(W * (moments.value.squares @ W)) / size, 1)
-    length = jnp.sqrt(jnp.maximum(spread, 1e-12) / (total * size))
-    direction = length * W @ jnp.sign(hashed_noise(jnp.arange(size)))
-    nodes = jnp.stack([_node(W / length, direction, moments.value)] * 3)
-    places, first, yes = jnp.array([-1.0, 0, 1]), jnp.zeros((), int), jnp.array(True)
+    spread = xp.where(has_spread, xp.sum(W * (moments.value.squares @ W)) / size, 1)
+    length = xp.sqrt(xp.maximum(spread, 1e-12) / (sample.value.weights.sum() * size))
+    direction = length * W @ xp.sign(hashed_noise(xp.arange(size)))
+    nodes = xp.stack([_node(W / length, direction, moments.value)] * 3)
+    places, first, yes = xp.array([-1.0, 0, 1]), xp.zeros((), int), xp.array(True)
     return Wide(_Search(direction, W / length, places, nodes, first, -direction, first, yes, yes))
 
 
-@float64_operation
+@small_operation
 def _halved(wide: Wide[_Search], moments: Wide[Moments]) -> Wide[_Search]:
     """The search, once it has the `moments` at its pending place."""
-    search = wide.value
-    node = _node(search.whitener, search.direction, moments.value)
-    places, nodes = search.places, search.nodes.at[search.pending].set(node)
-    slopes = jnp.diff(nodes[:, 0], axis=0) / jnp.diff(places)[:, None]
-    missed = jnp.abs(slopes - (nodes[1:, 1] + nodes[:-1, 1]) / 2).max(axis=1)
-    worse = jnp.argmax(missed)
-    halves = jnp.array([0, 0, 1]) + worse
+    search, xp = wide.value, namespace(wide.value.places)
+    node, is_new = (
+        _node(search.whitener, search.direction, moments.value),
+        np.arange(3) == search.pending,
+    )
+    places, nodes = search.places, xp.where(is_new[:, None, None], node, search.nodes)
+    slopes = xp.diff(nodes[:, 0], axis=0) / xp.diff(places)[:, None]
+    missed = xp.abs(slopes - (nodes[1:, 1] + nodes[:-1, 1]) / 2).max(axis=1)
+    worse = xp.argmax(missed)
+    halves = xp.array([0, 0, 1]) + worse
     # An end that lies outside theta's domain is drawn in, and the left end comes before the right.
-    is_outside = ~jnp.isfinite(node).all()
+    is_outside = ~xp.isfinite(node).all()
     is_ready = ~is_outside & (search.pending != 0)
-    places = jnp.where(is_outside, places.at[search.pending].multiply(0.25), places)
-    places = jnp.where(is_ready, places[halves].at[1].set(places[halves[1:]].mean()), places)
-    pending = jnp.where(is_outside, search.pending, jnp.where(is_ready, 1, 2))
+    places = xp.where(is_outside & is_new, places / 4, places)
+    places = xp.where(is_ready, (places[halves] + places[xp.array([0, 1, 1]) + worse]) / 2, places)
+    pending = xp.where(is_outside, search.pending, xp.where(is_ready, 1, 2))
     is_done = (search.turns >= _HALVINGS) | (is_ready & (missed[worse] < _EXPLAINED))
     return Wide(
         search._replace(
             places=places,
-            nodes=jnp.where(is_ready, nodes[halves], nodes),
+            nodes=xp.where(is_ready, nodes[halves], nodes),
             pending=pending,
             step=places[pending] * search.direction,
             turns=search.turns + 1,
