@@ -9,6 +9,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from jax import export
 from jax.scipy.stats import norm, poisson
@@ -32,6 +34,13 @@ class Sech(km.Kernel):
         return jnp.prod(1 / jnp.cosh((s - t) / self.width))
 
 
+def with_scale(x):
+    numpyro.sample("x", dist.Normal(0.5, numpyro.sample("scale", dist.HalfNormal())), obs=x)
+
+
+FROM_NUMPYRO = km.from_numpyro(with_scale)
+random_effect = lambda scale, z, x: norm.logpdf(z) + norm.logpdf(x, z, scale).sum()
+shares = lambda p, x: jnp.log(jnp.where(x == 1, p[1], p[0]))
 normal = lambda scale, x: norm.logpdf(x, 0.5, scale).sum()
 counts = lambda rate, x: poisson.logpmf(x, rate)
 logit = lambda w, z: jax.nn.log_sigmoid((2 * z[1] - 1) * (w * z[0][0] - z[0][1]))
@@ -68,6 +77,16 @@ CASES = {
     "Empirical": (fisher(km.Empirical(DATA)), X),
     "Observed": (fisher(km.Observed(2 * DATA)), X),
     "Known": (fisher(km.Known(2.0)), X),
+    "Gaussian": (fisher(km.Gaussian(2)), X),
+    "marginal": (fisher(km.Empirical(DATA), km.marginal(random_effect, km.Continuous())), X),
+    "numpyro": (
+        lambda a: km.Fisher(FROM_NUMPYRO, {"scale": a}, km.Empirical({"x": DATA[:, 0]})),
+        {"x": X[:, 0]},
+    ),
+    "Simplex": (
+        lambda a: km.Fisher(shares, km.Simplex([a / 4, 1 - a / 4]), km.Finite([0, 1])),
+        BITS,
+    ),
     "woodbury": (large(damping=0.1), X),
     "kronecker": (large(damping=0.1, structure="kronecker"), X),
 }
@@ -187,6 +206,7 @@ OPERATIONS = {
     "mmd": lambda k, X: km.mmd(k, X, DATA)[None],
     "hsic": lambda k, X: km.hsic(k, k, X, X**2)[None],
     "score": lambda k, X: km.score(normal, k.lengthscale, X),
+    "choose": lambda k, X: km.gram(k, X, X[km.choose(k, X, 2)]),
     "evidence": functools.partial(evidence, noise=0.1),
     "inducing": functools.partial(evidence, noise=0.1, method=km.Inducing(DATA[:3])),
     "likelihood": functools.partial(evidence, likelihood=heavy_tails),

@@ -13,11 +13,16 @@ from jax.interpreters import ad, batching, mlir
 
 T = TypeVar("T")
 
+
+def _declared(x: Any, *, before: frozenset[Any], after: frozenset[Any]) -> Any:
+    # The type of a constant may name no mesh.
+    sharding = x.sharding.update(mesh=jax.sharding.get_abstract_mesh())
+    return x.update(sharding=sharding, manual_axis_type=x.manual_axis_type.update(varying=after))
+
+
 # The identity, which changes only the axes that its value is said to vary over.
 _declare_p = Primitive("declare_varying")
-_declare_p.def_abstract_eval(
-    lambda x, *, before, after: x.update(manual_axis_type=x.manual_axis_type.update(varying=after))
-)
+_declare_p.def_abstract_eval(_declared)
 mlir.register_lowering(_declare_p, lambda _context, x, **_: [x])
 ad.deflinear2(
     _declare_p,

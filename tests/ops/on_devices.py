@@ -106,6 +106,13 @@ if not sys.argv[1:]:
     close(shared(k, points), by_hand(k, points))
     slopes = lambda fn: jax.jit(jax.grad(lambda *xs: jnp.sum(fn(*xs) ** 2), (0, 1)))(k, points)
     jax.tree.map(functools.partial(close, atol=0.01), slopes(shared), slopes(by_hand))
+    # A function may close over a value that differs between the devices.
+    own = lambda k, X: km.diag(km.FeatureMap(lambda x: x * X.mean() * k.kernels[0].value), X)
+    jax.tree.map(
+        functools.partial(close, atol=0.01),
+        slopes(jax.shard_map(own, mesh=automatic, **specs)),
+        slopes(by_hand),
+    )
     with jax.set_mesh(mesh):
         explicit = jax.jit(jax.shard_map(own, **specs))(k, jax.device_put(points, jax.P("a")))
     close(explicit, by_hand(k, points))
