@@ -192,7 +192,7 @@ class FromData(Source):
     """A source with a batch of the user's. Of a stream it holds a sample, for checks and shapes."""
 
     streamed: Streamed | None = eqx.field(static=True)
-    weights: Held = reference(kw_only=True)
+    weights: Held = reference()
 
     @property
     def batch(self) -> Batch:

@@ -97,6 +97,18 @@ class HostIntegrand(NamedTuple):
             len(weights), tile, "exact", self.rows, log_mass, rule, support, scored=scored
         )
 
+    def measure_of_listing(
+        self, support: "Support", found: "Weighed", rule: Rule | None
+    ) -> Measure:
+        """The measure of what `listing` gave. Most slots of an adaptive rule need no score."""
+        found = take(found, slice(self.rows))
+        if rule is not None:
+            is_unused = found.weights == 0
+            most = (~is_unused).sum(axis=1).max()
+            used = np.arange(self.rows)[:, None], is_unused.argsort(axis=1, stable=True)[:, :most]
+            found = Weighed(*take(found[:2], used), found.log_mass)
+        return self.measure(support, found, rule, self(found.nodes))
+
     def measure_of_sheet(self, support: "Support", sheet: Sheet) -> Measure:
         found: Any = sheet.nodes, sheet.shares, sheet.log_masses
         rule = None if support.num_points() else sheet.figures
@@ -181,8 +193,8 @@ class Support(Source):
             measure = f.measure_of_sheet(self, self.sheet(f, None))
         else:
             found, rule = to_host(_listed(self, model, self.locate(model)))
-            f = HostIntegrand(Scorer(model, found.weights.size))
-            measure = f.measure(self, found, rule, f(found.nodes))
+            f = HostIntegrand(f.scorer.for_job(found.weights.size))
+            measure = f.measure_of_listing(self, found, rule)
         return Portions(f.scorer, measure, [measure])
 
 

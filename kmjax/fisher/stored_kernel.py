@@ -98,8 +98,10 @@ def _outcome(source: Source, model: Model, index: Array, *covariate: Points) -> 
     parts, structure = jax.tree.flatten(take(listed, index[None] % count(listed)))
     for i, part in enumerate(parts):
         moved = [*parts[:i], part + jnp.asarray(_STEPS)[index].astype(part.dtype), *parts[i + 1 :]]
-        parts[i] = jnp.where(source.excludes(structure.unflatten(moved))[0], part, moved[i])
-    return take(structure.unflatten(parts), 0)
+        parts[i] = jnp.where(
+            source.excludes(jax.tree.unflatten(structure, moved))[0], part, moved[i]
+        )
+    return take(jax.tree.unflatten(structure, parts), 0)
 
 
 def _probe(problem: Problem, X: Batch) -> Array:

@@ -97,7 +97,7 @@ class Whitened(Features):
         return np.asarray(F)
 
 
-def scores_on_host(problem: Problem, X: Batch) -> tuple[Points, np.ndarray, np.ndarray] | None:
+def scores_on_host(problem: Problem, X: Batch) -> tuple[Points, Any, Any] | None:
     """A user's points, their log-densities and their scores in NumPy, or None if a point is bad."""
 
     def programs() -> tuple[Scorer, Any]:

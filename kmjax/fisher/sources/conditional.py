@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -89,7 +90,7 @@ class Conditional(FromData):
         weights: how many times each covariate of a batch occurs.
     """
 
-    response: Support | ByRow | Sampled
+    response: Support | ByRow | Sampled = eqx.field()
     covariates: Held = reference()
 
     def __init__(self, covariates: Any, response: Any, weights: Any = None):
@@ -213,8 +214,7 @@ class Conditional(FromData):
 
         def measure_of(rows: np.ndarray) -> Measure:
             found, rule = to_host(_listed(self.on(take(batch, np.resize(rows, each))), model))
-            f, found = HostIntegrand(scorer, take(X, rows)), take(found, slice(len(rows)))
-            return f.measure(support, found, rule, f(found.nodes))
+            return HostIntegrand(scorer, take(X, rows)).measure_of_listing(support, found, rule)
 
         return Portions(scorer, *self.in_portions(measure_of, each))
 
