@@ -21,7 +21,10 @@ def concrete(x: Any) -> np.ndarray | None:
     """The value of `x`, also under `jax.grad`; None under `jit` or `vmap`, where it has none."""
     if isinstance(x, jax.core.Tracer):
         x = jax.lax.stop_gradient(x)
-    return None if isinstance(x, jax.core.Tracer) else np.asarray(x)
+    if isinstance(x, jax.core.Tracer):
+        return None
+    # If the program behind `x` ran out of memory, waiting raises, whereas reading blocks for ever.
+    return np.asarray(x.block_until_ready() if isinstance(x, Array) else x)
 
 
 def is_traced(tree: Any) -> bool:

@@ -76,6 +76,9 @@ resource.setrlimit(resource.RLIMIT_AS, (5 * 10**9, 5 * 10**9))
 with pytest.raises(ValueError, match="needs 10.0 GB"):
     km.gram(km.RBF(), np.arange(50_000.0))
 assert km.gram(km.RBF(), np.arange(50.0)).trace() == 50
+km._runtime.limits._memory = lambda: 1e12  # An allocation may fail although the guard passes.
+with pytest.raises(RuntimeError, match="Out of memory"):
+    km.gram(km.RBF(), np.arange(50_000.0)).block_until_ready()
 """
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, "-c", code], check=True, cwd=root, timeout=120)
