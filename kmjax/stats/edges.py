@@ -106,6 +106,11 @@ def _edges(line: _Line, ladder: Array, heights: Array) -> tuple[Array, Array, Ar
 def _jumps(line: _Line, sample: Array, top: Array) -> _Flaw:
     """The jumps of the density among the `sample` of places, and up to one spread beyond them."""
 
+    even = sample.min() - 1 + (jnp.ptp(sample) + 2) * _GRID
+    grid = jnp.sort(jnp.concatenate([even, jnp.quantile(sample, _GRID)]))
+    # The ladder may have stepped over a narrow peak.
+    top = jnp.maximum(top, jnp.nan_to_num(line.heights(grid), posinf=-jnp.inf).max())
+
     def unexplained(t: Array) -> Array:
         """Between neighbours along axis 0, the change in density that its slope does not give."""
         density = lambda t: jnp.exp(line.heights(t.ravel()) - top).reshape(t.shape)
@@ -114,12 +119,11 @@ def _jumps(line: _Line, sample: Array, top: Array) -> _Flaw:
         explained = jnp.diff(t, axis=0) * (slopes[1:] + slopes[:-1]) / 2
         return jnp.nan_to_num(jnp.abs(jnp.diff(p, axis=0) - explained), posinf=0)
 
-    even = sample.min() - 1 + (jnp.ptp(sample) + 2) * _GRID
-    grid = jnp.sort(jnp.concatenate([even, jnp.quantile(sample, _GRID)]))
     cells = jnp.argsort(-unexplained(grid))[:_SUSPECTS]
     is_beyond = lambda *t: jnp.argmax(unexplained(jnp.stack(t)), axis=0) == 1
     near, far = _bisect(is_beyond, _JUMP_STEPS, grid[cells], grid[cells + 1])
-    sides = jnp.exp(line.heights(jnp.concatenate([near, far])) - top).reshape(2, -1)
+    sides = line.heights(jnp.concatenate([near, far])).reshape(2, -1)
+    sides = jnp.exp(sides - jnp.maximum(top, sides.max(axis=0)))
     return _Flaw(near, jnp.abs(sides[0] - sides[1]) * line.lengths(near))
 
 
@@ -146,7 +150,7 @@ def _is_improper(line: _Line, heights: Array) -> Array:
         is_level = jnp.abs(found - heights[0, 0]) <= 0.1 * jnp.ptp(heights) + 1e-6
         return (squares.min() <= 0.1 * own[0]) & is_level
 
-    far = heights[:, len(_LADDER) * 2 // 3 :]
+    far = heights[:, _LADDER > 1e7]
     stays = ((far > -jnp.inf).all(axis=1) & (far.max(axis=1) > heights[0, 0] - _DEPTH / 3)).any()
     return jax.lax.cond(stays, lambda: ~repeats(), lambda: False)
 

@@ -71,3 +71,13 @@ def test_frozen_kernels_are_stacked_as_the_error_says():
         stack(list(map(km.freeze, kernels)))
     grams = jax.vmap(km.gram, (0, None))(jax.vmap(km.freeze)(stack(kernels)), X)
     assert_allclose(grams, [km.gram(k, X) for k in kernels], 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("restore", [through_equinox, through_orbax])
+def test_a_posterior_is_restored_with_x64_on(restore, tmp_path):
+    build = lambda a: km.regress(km.RBF(a), 1e6 + a * X, X[:, 0], 0.1)
+    saved, template = build(1.0), build(2.0)
+    with jax.enable_x64(True):
+        restored = restore(saved, template, tmp_path)
+    assert_allclose(restored.mean(1e6 + X), saved.mean(1e6 + X), 1e-5)

@@ -161,3 +161,12 @@ def test_an_integer_that_does_not_fit_is_refused(path):
     km.save(path, {"step": np.int64(2**40)})
     with pytest.raises(ValueError, match=f"holds {2**40}, which int32 cannot"):
         km.load(path, {"step": jnp.zeros((), int)})
+
+
+@pytest.mark.slow
+def test_a_frame_with_columns_that_are_not_used(path):
+    table = lambda seed: frame(numbers(seed)).assign(name="text", time=1_700_000_000_000 + LABELS)
+    build = lambda seed: km.nystrom(km.select(km.RBF(), ["b", "time"]), table(seed), 4)
+    for saved in build(0), km.freeze(build(0)):
+        km.save(path, saved)
+        assert_allclose(km.gram(km.load(path, build(1)), table(2)), km.gram(saved, table(2)), 1e-5)

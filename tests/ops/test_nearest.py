@@ -87,3 +87,15 @@ def test_an_order_that_is_lost_is_an_error(float32):
     X = np.where(np.arange(900) == 777, np.nan, np.arange(900.0))
     with pytest.raises(ValueError, match="query 0 and point 777"):
         km.nearest(km.RBF(), [0.0], X)
+
+
+@pytest.mark.slow
+def test_the_most_harmful_examples_from_a_stream_of_small_batches(float32):
+    X = RNG.normal(size=(20, 2))
+    k = km.Fisher(lambda mean, x: -jnp.sum((x - mean) ** 2) / 2, np.zeros(2), km.Empirical(X))
+    K = X[:3] @ np.linalg.solve(X.T @ X / 20, X.T)
+    for points in X, km.Stream(np.split(X, 5)):
+        found = km.nearest(k, X[:3], points, top=20, largest=False)
+        assert_array_equal(found.indices, np.argsort(K))
+        assert_allclose(found.values, np.sort(K), atol=1e-5)
+    assert km.nearest(km.RBF(), X[:0], X, top=2).indices.shape == (0, 2)

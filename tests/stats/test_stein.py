@@ -169,3 +169,14 @@ def test_an_angle_needs_a_base_kernel_of_its_own_period(float32):
     stein = km.Stein(km.Periodic(1, 5.0), lambda _, x: jnp.cos(x), None)
     with pytest.raises(ValueError, match="with its period"):
         km.stein_test(stein, rng.vonmises(0, 1, 200), jax.random.key(0))
+
+
+@pytest.mark.slow
+def test_a_smooth_model_that_is_far_off_is_rejected_and_not_refused(float32):
+    def log_density(theta, x):
+        return jax.nn.logsumexp(stats.norm.logpdf(x, theta[0] + jnp.array([0, 3]), theta[1]))
+
+    X = rng.normal(size=100)
+    for theta in [0.3, 1e-2], [0.3, 1e-4], [40.0, 0.1], [0.0, 1e5]:
+        stein = km.Stein(km.RBF(), log_density, theta)
+        assert km.stein_test(stein, X, jax.random.key(0)).pvalue < 0.05
