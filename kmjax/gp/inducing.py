@@ -18,6 +18,8 @@ from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import concrete
 from kmjax.data.batches import Batch, as_batch, match
 from kmjax.data.fields import holds_one_array
+from kmjax.gp.predictors import Predictor
+from kmjax.gp.systems import System
 from kmjax.ops.approximations import OnLandmarks
 from kmjax.params.domains import Mark, require_domains, unwrap
 from kmjax.plans.base import Plan
@@ -74,6 +76,22 @@ class Summary(NamedTuple):
     def of(self, plan: Plan) -> Plan:
         """The part of a kernel that the values at these points explain."""
         return OnLandmarks(plan, self.points, self.whitener)
+
+
+class Sparse(System):
+    """The `system` of the part of a kernel that a `summary` explains.
+
+    Titsias's bound pays for the variance that this leaves `unexplained` at each point.
+    """
+
+    def __init__(self, system: System, summary: Summary, unexplained: Array):
+        self.system, self.summary, self.unexplained = system, summary, unexplained
+
+    def log_evidence(self) -> Array:
+        return self.system.log_evidence() - jnp.vdot(self.system.precisions(), self.unexplained) / 2
+
+    def predictor(self) -> Predictor:
+        return self.system.predictor()
 
 
 def summarise(plan: Plan, X: Batch, method: Inducing) -> Summary:

@@ -12,7 +12,7 @@ from kmjax._linalg.krylov import Preconditioner
 from kmjax._runtime.checks import require
 from kmjax._runtime.tiling import count, map_tiles
 from kmjax.gp.coefficients import OnFeatures, OnPoints
-from kmjax.gp.inducing import Inducing, Summary, summarise
+from kmjax.gp.inducing import Inducing, Sparse, summarise
 from kmjax.gp.laplace import LaplaceApproximation
 from kmjax.gp.observations import Observations, finite_means, residuals
 from kmjax.gp.predictors import Predictor
@@ -57,25 +57,32 @@ def by_method(fn: Callable[..., T]) -> Callable[..., T]:
 
 def condition(
     plan: Plan, data: Observations, method: Settings, tolerance: float = TOLERANCE
-) -> tuple[System, Summary | None]:
-    """The cheapest system for some data with their masks applied, and its inducing points."""
-    A, summary = embed_finite(plan, data.X), None
-    if isinstance(method, Inducing):
-        if data.likelihood is None:
-            require(data.noise > 0, "Inducing points need a positive noise, and this one is 0.")
-        summary = summarise(plan, data.X, method)
-        plan = summary.of(plan)
-        A = plan.embed(data.X)
+) -> System:
+    """The cheapest system for some data with their masks applied."""
+    A = embed_finite(plan, data.X)
+    if not isinstance(method, Inducing):
+        return _system(plan, A, data, method, tolerance)
     if data.likelihood is None:
-        return linear_system(plan, A, data, method, tolerance), summary
+        require(data.noise > 0, "Inducing points need a positive noise, and this one is 0.")
+    summary = summarise(plan, data.X, method)
+    F = (explained := summary.of(plan)).embed(data.X)
+    unexplained = plan.diagonal(A) - explained.diagonal(F)
+    return Sparse(_system(explained, F, data, method, tolerance), summary, unexplained)
+
+
+def _system(
+    plan: Plan, A: Embedding, data: Observations, method: Settings, tolerance: float
+) -> System:
+    if data.likelihood is None:
+        return linear_system(plan, A, data, method, tolerance)
     c, kind = math.prod(data.likelihood.shape), data.likelihood.kind
     # The softmax factors c matrices of the points, but the weights of all classes together.
     size = feature_count(plan, A) * (c if kind == "softmax" else 1)
-    is_thin = summary is not None or size < count(A)
+    is_thin = isinstance(method, Inducing) or size < count(A)
     prior = OnFeatures.of(plan, A, c) if is_thin else OnPoints.of(plan, A, c, kind)
     mean = finite_means(data.mean, data.X, c)
     y = data.likelihood.observations(data.y, mean)
-    return LaplaceApproximation(prior, data.likelihood, y, mean, tolerance), summary
+    return LaplaceApproximation(prior, data.likelihood, y, mean, tolerance)
 
 
 def linear_system(

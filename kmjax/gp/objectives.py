@@ -69,13 +69,7 @@ def alignment(k: Kernel, X: Any, y: Any) -> Array:
 
 @by_method
 def _log_marginal_likelihood(plan: Plan, data: Observations, method: Settings) -> Array:
-    data = with_masks_applied(data)
-    system, summary = condition(plan, data, method)
-    if summary is None:
-        return system.log_evidence()
-    # Titsias's bound pays for the variance that the inducing points leave unexplained.
-    whole, explained = (part.diagonal(part.embed(data.X)) for part in (plan, summary.of(plan)))
-    return system.log_evidence() - jnp.vdot(system.precisions(), whole - explained) / 2
+    return condition(plan, with_masks_applied(data), method).log_evidence()
 
 
 @on_float64_plans

@@ -17,6 +17,7 @@ from kmjax._runtime.tiling import map_any_count, take
 from kmjax._runtime.transforms import is_traced
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.labels import require_same_index
+from kmjax.gp.inducing import Sparse
 from kmjax.gp.likelihoods import Categorical, FromFunction, Likelihood
 from kmjax.gp.methods import Method, Settings, as_method, by_method, condition
 from kmjax.gp.moments import Fitted, Prediction
@@ -202,8 +203,8 @@ def classify(
 def _fit(plan: Plan, data: Observations, method: Settings) -> Wide[Fitted]:
     data = with_masks_applied(data)
     # The tolerance is looser than the objectives', so that whatever `fit` reaches can be used.
-    system, summary = condition(plan, data, method, 2 * TOLERANCE)
-    predictor = system.predictor()
+    system = condition(plan, data, method, 2 * TOLERANCE)
+    predictor, summary = system.predictor(), system.summary if isinstance(system, Sparse) else None
     points = take(data.X, slice(EXAMPLES)) if isinstance(predictor, FeaturePredictor) else data.X
     if data.likelihood is None:
         least, one_target = data.noise.min(), targets(data.y, data.X).ndim == 1

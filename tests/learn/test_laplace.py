@@ -220,7 +220,7 @@ def test_labels_of_any_type():
     expected = km.classify(km.RBF(), X, TWO).predict(NEW)
     forms = [
         *(words.tolist(), pd.Series(words), pd.Categorical(words), pl.DataFrame({"y": words})),
-        *(2.0 * TWO - 1, jnp.asarray(TWO), TWO.astype("M8[D]"), [(0, x) for x in TWO]),
+        *(2.0 * TWO - 1, jnp.asarray(TWO), TWO.astype("M8[D]"), [(0, int(x)) for x in TWO]),
         *([list(Answer)[int(x)] for x in TWO], [1 if x else "none" for x in TWO]),
     ]
     for labels in forms:
