@@ -32,7 +32,8 @@ def main() -> None:
     start_key, sample_key = jax.random.split(jax.random.key(0))
 
     say(f"Fitting one hidden Markov model to {len(utterances)} utterances, without their labels")
-    theta = km.mle(hmm.log_density, hmm.initialize(start_key, X, num_states=2), X).params
+    loss = lambda theta: -jax.vmap(hmm.log_density, (None, 0))(theta, X).mean()
+    theta = km.fit(loss, hmm.initialize(start_key, X, num_states=2)).params
 
     # An utterance of any length becomes its score: how it would move the means of the states. The
     # information of the model's own draws puts all directions on one scale. The training evidence
