@@ -16,7 +16,7 @@ from kmjax.ops import *
 from kmjax.params.domains import Bounded, Fixed, Positive, PositiveDefinite, Simplex, unwrap
 from kmjax.stats import *
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["Kernel", "Padded", "Stream"]
 __all__ += ["Bounded", "Fixed", "Positive", "PositiveDefinite", "Simplex"]
 __all__ += ["load", "pad", "save", "unwrap"]

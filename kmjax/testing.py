@@ -85,8 +85,11 @@ def _path(leaf: Leaf, rng: np.random.Generator) -> Callable[[Array], Array]:
     value, domain = np.asarray(leaf.value, float_type()), leaf.domain
     direction = rng.uniform(0.5, 1, value.shape) * rng.choice([-1, 1], value.shape)
     if domain.semidefinite:
-        turn = lambda step: jnp.eye(len(value)) + step * direction
-        return lambda step: turn(step) @ value @ turn(step).T
+        turn = lambda step: jnp.eye(value.shape[-1]) + step * direction
+        return lambda step: turn(step) @ value @ turn(step).mT
+    if domain.simplex:
+        tilted = lambda step: value * jnp.exp(step * direction)
+        return lambda step: tilted(step) / tilted(step).sum(axis=-1, keepdims=True)
     room = np.minimum(value - domain.lower, domain.upper - value)
     direction *= np.minimum(room, np.where(value == 0, 1, np.abs(value)))
     return lambda step: value + step * direction.astype(value.dtype)

@@ -88,7 +88,8 @@ def as_leaf(x: Any) -> Any:
         return floats(x)
     given = np.asarray(x)
     if given.dtype.itemsize > 4 and given.size <= _FEW_ENTRIES:
-        return given.astype(np.float64, casting="same_kind")
+        # One number is a NumPy scalar, into which Equinox restores a checkpoint of any float type.
+        return given.astype(np.float64, casting="same_kind")[()]
     with np.errstate(over="ignore"):
         return to_device(given.astype(float_type(), casting="same_kind"))
 

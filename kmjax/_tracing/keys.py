@@ -22,12 +22,12 @@ class Reading:
     Attributes:
         key: equal only for programs that compute the same from their constants and their inputs.
         steps: all the steps, with those of first derivative rules and without kmjax's operations.
-        rule_errors: what the derivative rules raised. It matters only if a derivative is taken.
+        has_float32_rule: whether a derivative rule demands float32, or gives it for float64.
     """
 
     def __init__(self, program: Any):
         self.steps: list[Any] = []
-        self.rule_errors: list[Exception] = []
+        self.has_float32_rule = False
         self._keys: dict[Any, Hashable] = {}
         self.key = self._of_jaxpr(opened(program)[0], with_rules=True)
 
@@ -67,8 +67,11 @@ class Reading:
         try:
             program = jax.make_jaxpr(derivative)(*(x.aval for x in step.invars))
         except Exception as error:
-            self.rule_errors.append(error)
+            # An error of another kind matters only if the derivative is taken.
+            self.has_float32_rule |= "float32" in str(error)
             return repr(error)
+        is_single = lambda avals: any(x.dtype == np.float32 for x in avals)
+        self.has_float32_rule |= is_single(program.out_avals) and not is_single(program.in_avals)
         return self._of_value(program, with_rules=False)
 
     def _of_value(self, x: Any, with_rules: bool) -> Hashable:

@@ -1,8 +1,9 @@
 """The trace of a user's function as a program that runs. Equal traces share one."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from kmjax._runtime import precision
 from kmjax._runtime.operations import NAME_PREFIX
 from kmjax._runtime.precision import float_type, in_working_precision, is_single, to_device
 from kmjax._runtime.slots import Trace, occasion
+from kmjax._runtime.transforms import full_precision
 from kmjax._tracing.keys import Reading
 from kmjax._tracing.programs import Closed
 from kmjax._tracing.replay import replay
@@ -51,6 +53,8 @@ class Program:
         # The new program holds none of the constants, and so does not keep them alive.
         program = jax.make_jaxpr(run)(*self._avals)
         function = lambda *arrays: jax.core.eval_jaxpr(program.jaxpr, program.consts, *arrays)
+        if any(step.primitive.name == "custom_vjp_call" for step in traced.reading.steps):
+            function = _with_precise_pullback(function)
         function.__name__ = _IN_FLOAT32 if in_float32 else _NAME
         self._function = jax.jit(function)
 
@@ -58,6 +62,14 @@ class Program:
         with occasion(0), precision.in_float32() if self._in_float32 else contextlib.nullcontext():
             results = self._function(*map(_cast, (*constants, *inputs), self._avals))
         return self._structure.unflatten(in_working_precision(results, keep_16_bits=True))
+
+
+def _with_precise_pullback(function: Callable[..., Any]) -> Any:
+    """`function`, with full-precision matmuls in backward rules, which JAX traces much later."""
+    wrapped = jax.custom_vjp(function)
+    pull_back = full_precision(lambda pull, cotangents: pull(cotangents))
+    wrapped.defvjp(full_precision(functools.partial(jax.vjp, function)), pull_back)
+    return lambda *arrays: wrapped(*arrays)
 
 
 def _cast(x: Array, aval: Any) -> Array:

@@ -192,5 +192,4 @@ def _needs_float32(reading: Reading, is_sampler: bool) -> bool:
             return step.outvars[0].aval.dtype.itemsize < 8
         return name == "random_bits" and not is_sampler
 
-    is_tied = any("float32" in str(error) for error in reading.rule_errors)
-    return is_tied or any(map(needs, reading.steps))
+    return reading.has_float32_rule or any(map(needs, reading.steps))

@@ -61,7 +61,7 @@ def require_smooth(plan: Plan, A: Embedding, who: str) -> None:
 def _gradient_gram(plan: Plan, X: Batch, Y: Batch | None) -> Array:
     origin = jnp.zeros(coordinates(X).high.shape[1])
     shape = count(X), len(origin), count(X if Y is None else Y), len(origin)
-    require_memory(shape, "The result of gradient_gram", "Take fewer points at a time.", copies=2)
+    require_memory(shape, "The result of gradient_gram", "Take fewer points at a time.", copies=3)
     # The checks in `embed` cannot report from inside a derivative, so they also run here.
     A, B = embed_pair(plan, X, Y)
     require_smooth(plan, A, "gradient_gram")

@@ -83,3 +83,13 @@ def test_float64_work_and_the_users_code_share_a_numpy_array(float32, float64_fi
 def test_a_derivative_rule_that_calls_its_own_function(float32):
     slope = jax.jit(in_float64(jax.grad(jax.scipy.special.log_ndtr)))
     assert_allclose(slope(jnp.zeros(())), np.sqrt(2 / np.pi), rtol=1e-6)
+
+
+def test_a_users_backward_rule_has_full_precision(float32):
+    phi = jax.custom_vjp(lambda W, x: W @ x)
+    phi.defvjp(lambda W, x: (W @ x, (W, x)), lambda kept, g: (jnp.outer(g, kept[1]), kept[0].T @ g))
+    k, X = km.FeatureMap(jax.tree_util.Partial(phi, jnp.eye(2))), jnp.ones((3, 2))
+    gradient = jax.jit(jax.grad(lambda X: km.diag(k, X).sum()))
+    assert_allclose(gradient(X), 2 * X)
+    products = [line for line in gradient.lower(X).as_text().splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
