@@ -48,7 +48,10 @@ def nan_unless(ok: Array) -> Array:
 
 @contextlib.contextmanager
 def usual_promotion() -> Iterator[None]:
-    """JAX's default rules of broadcasting and of mixing types, whatever a user's program asks."""
+    """JAX's default rules of broadcasting and of mixing types, whatever a user's program asks.
+
+    `checked` enters it. As `@usual_promotion()`, it serves public functions that have no checks.
+    """
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 

@@ -26,7 +26,7 @@ from kmjax._runtime.operations import operation
 from kmjax._runtime.policy import policy
 from kmjax._runtime.precision import USE_X64, epsilon, float_type, floats, is_single
 from kmjax._runtime.tiling import map_tiles, take
-from kmjax._runtime.transforms import any_mapped, is_traced, safe_rsqrt, safe_sqrt
+from kmjax._runtime.transforms import any_mapped, is_traced, safe_rsqrt, safe_sqrt, usual_promotion
 from kmjax.data.batches import Padded
 from kmjax.data.reading import to_array, to_arrays
 from kmjax.models.clustering import cluster
@@ -69,6 +69,7 @@ def _descriptors(bag: Any, dim: int) -> Any:
     return bag.reshape(len(bag), dim)
 
 
+@usual_promotion()
 def log_density(theta: Theta, x: Any) -> Array:
     """The log-density of one descriptor of shape (D,), or its sum over a bag.
 
@@ -135,6 +136,7 @@ def _total(theta: Theta, X: Array, mask: Array) -> Array:
     return _with_total(theta, lambda total: total(theta, X, mask))
 
 
+@usual_promotion()
 def sample(key: Array, theta: Theta) -> Array:
     """One descriptor from the mixture. This is a sampler for `km.Sampled`."""
     theta, (first, second) = _checked(theta), jax.random.split(key)
@@ -143,6 +145,7 @@ def sample(key: Array, theta: Theta) -> Array:
     return theta["means"][k] + jnp.exp(theta["log_scales"][k]) * noise
 
 
+@usual_promotion()
 def information(theta: Theta) -> Theta:
     """The closed-form diagonal information of one descriptor, as Fisher vectors use it.
 
@@ -227,6 +230,7 @@ def _mean_scores(theta: Theta, bags: _Pieces, factor: Array) -> tuple[Array, Arr
     return jax.tree.map(lambda x: jax.ops.segment_sum(x, bags.owners, len(bags.sizes)), means)
 
 
+@usual_promotion()
 def fisher_vectors(theta: Theta, bags: Any, improved: bool = False) -> Array:
     """Each bag's mean score over the root of `information`: an array of shape (n, K + 2 K D).
 
@@ -279,6 +283,7 @@ def _fisher_vectors(theta: Theta, bags: _Pieces, improved: bool) -> Array:
     return V
 
 
+@usual_promotion()
 def fit(
     key: Array, X: Any, num_components: int, *, steps: int = 100, tolerance: float = 1e-4
 ) -> Theta:

@@ -25,7 +25,7 @@ from jax import Array
 
 from kmjax._runtime.checks import checked, require
 from kmjax._runtime.precision import epsilon, floats
-from kmjax._runtime.transforms import concrete
+from kmjax._runtime.transforms import concrete, usual_promotion
 from kmjax.data.batches import Padded, pad
 from kmjax.data.reading import to_array
 from kmjax.models.clustering import cluster, generator
@@ -38,6 +38,7 @@ Theta = dict[str, Array]
 _NEVER = -1e30
 
 
+@usual_promotion()
 def log_density(theta: Theta, sequence: Any) -> Array:
     """The log-probability of one sequence, by the forward algorithm.
 
@@ -209,6 +210,7 @@ def sampler(sequences: Any) -> Callable[[Array, Theta], Padded]:
     return functools.partial(_draw, lengths.astype(np.int32), int(lengths.max()))
 
 
+@usual_promotion()
 def _draw(lengths: Array, longest: int, key: Array, theta: Theta) -> Padded:
     values, uniform, _ = _sample(key, _checked(theta), longest)
     length = jnp.asarray(lengths)[(uniform * len(lengths)).astype(int)]

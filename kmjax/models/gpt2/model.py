@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from kmjax._runtime.transforms import nan_unless
+from kmjax._runtime.transforms import nan_unless, usual_promotion
 from kmjax.data.batches import Padded
 from kmjax.models.clustering import generator
 from kmjax.models.gpt2.network import Cache, Config, Weights, empty_cache, forward, shapes
@@ -61,6 +61,7 @@ class Model(eqx.Module):
         """`Tokenizer.encode` for texts and prompts that are lists of tokens already."""
         return pad_tokens(self.config, sequences, prompts, length)
 
+    @usual_promotion()
     def log_density(self, theta: Weights, text: Texts) -> Array:
         """The log-probability of one text, given its prompt and its length.
 
@@ -80,6 +81,7 @@ class Model(eqx.Module):
         is_known = (tokens >= 0) & (tokens < self.config.vocabulary)
         return log_probs.sum() * nan_unless(is_known.all())
 
+    @usual_promotion()
     def logits(self, theta: Weights, prefixes: Prefixes) -> Array:
         """The logits for each label of one text, of shape (length, vocabulary)."""
         tokens = _without_padding(prefixes)
@@ -90,6 +92,7 @@ class Model(eqx.Module):
             )
         return forward(self.config, self._with(theta), tokens, jnp.arange(len(tokens)))[0]
 
+    @usual_promotion()
     def draw_labels(self, key: Array, theta: Weights, prefixes: Prefixes) -> Padded:
         """A label from the model for each real prefix of one text, in one pass.
 
@@ -138,6 +141,7 @@ def _is_scored(prefixes: Prefixes) -> Array:
     return is_real & (jnp.arange(len(is_real)) >= prefixes.prompt_length)
 
 
+@usual_promotion()
 def _draw_text(model: Model, batch: Prefixes, key: Array, theta: Weights) -> Texts:
     """One draw by ancestral sampling. With the cache, each step works on one position."""
     config, weights = model.config, model._with(theta)
