@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kmjax.fit.search import Point, Search
+from kmjax.fit.objective import Point
+from kmjax.fit.search import Search
 
 # Up to this many parameters, a fit takes the whole Hessian and works in float64.
 FEW = 1024
@@ -134,7 +135,7 @@ class Surveyor:
     """
 
     def __init__(self, search: Search):
-        self.search, self.lengths = search, 1e-5 * search.landscape.axes.units(search.start.x)
+        self.search, self.lengths = search, 1e-5 * search.objective.axes.units(search.start.x)
 
     @property
     def target(self) -> float:
@@ -142,7 +143,7 @@ class Surveyor:
 
     def shape(self) -> Shape:
         search, point = self.search, self.search.point
-        hessian = search.landscape.hessian(point.x)
+        hessian = search.objective.hessian(point.x)
         # The exact Hessian gives no scale where the loss is straight, as it is between kinks.
         if hessian is not None and np.isfinite(hessian).all():
             sizes = np.abs(np.diag(hessian))
@@ -164,13 +165,13 @@ class Surveyor:
         """The change of the gradient over `step` and the misfit, taken uphill, away from walls."""
         point = self.search.point
         side = math.copysign(1, point.slope(step))
-        end = self.search.landscape.evaluate(point.x + side * step)
+        end = self.search.objective.evaluate(point.x + side * step)
         return side * (end.gradient - point.gradient), point.misfit(end)
 
     def _probe(self, step: np.ndarray) -> _Probe:
-        point, landscape = self.search.point, self.search.landscape
-        most = landscape.axes.room(step, _LONGEST_PROBE)
-        least = min(landscape.epsilon**0.7 / np.nanmax(np.abs(step / point.x)), most)
+        point, objective = self.search.point, self.search.objective
+        most = objective.axes.room(step, _LONGEST_PROBE)
+        least = min(objective.epsilon**0.7 / np.nanmax(np.abs(step / point.x)), most)
         better = min(max(1, least), most)
         for _ in range(8):
             change, misfit = self._difference((t := better) * step)
@@ -180,7 +181,8 @@ class Surveyor:
             better = min(max(t / np.clip(size / self.target, 1e-8, 1e8) ** 0.5, least), most)
             if not size or 0.01 < better / t < 100:
                 break
-        noise = 10 * self.search.noise
+        # The longest probe of a log that has nearly reached a bound shows little but noise.
+        noise = self.search.level if t == most else 10 * self.search.noise
         is_straight = size > bend and abs(t * point.slope(step)) > noise
         is_smooth = not is_straight and misfit <= bend / 10 + noise < math.inf
         return _Probe(_finite(change / t), size / t / t, better, is_smooth)
@@ -208,7 +210,7 @@ class Surveyor:
             block = np.diag(values)
             for i in np.flatnonzero(weak):
                 t = min(
-                    math.sqrt(self.target), search.landscape.axes.room(basis[:, i], _LONGEST_PROBE)
+                    math.sqrt(self.target), search.objective.axes.room(basis[:, i], _LONGEST_PROBE)
                 )
                 block[i] = block[:, i] = self._difference(t * basis[:, i])[0] @ basis / t
         # Along a direction without curvature, a slope of round-off would lead far for nothing.

@@ -12,7 +12,8 @@ import numpy as np
 
 from kmjax.fit.curvature import DenseMetric, LimitedMetric, Metric, Shape, Surveyor
 from kmjax.fit.kinks import across_kinks
-from kmjax.fit.search import LONGEST, Landscape, Point, Search, straight
+from kmjax.fit.objective import Objective, Point
+from kmjax.fit.search import LONGEST, Search, straight
 from kmjax.fit.verdict import Stop, failure, judge, runaway, unbounded
 
 Descent = Generator[Point, None, Stop]
@@ -32,13 +33,13 @@ class Newton(Search):
     always rests on a fresh Hessian.
     """
 
-    def __init__(self, landscape: Landscape, start: Point, tolerance: float):
-        super().__init__(landscape, start, tolerance)
+    def __init__(self, objective: Objective, start: Point, tolerance: float):
+        super().__init__(objective, start, tolerance)
         self.surveyor, self.vanishing = Surveyor(self), 1e-9 * start.loss
         self.scales, self.radius = np.zeros_like(start.x), 0.0
 
     def run(self) -> Descent:
-        count, is_costly = len(self.point.x), not self.landscape.has_cheap_hessian
+        count, is_costly = len(self.point.x), not self.objective.has_cheap_hessian
         spell, rounds, setbacks = int(np.clip(2 * count, 15, 300)), 0, 0
         learned: Metric | None = None
         if count > _HANDFUL and is_costly and (steepest := abs(self.point.gradient).max()):
@@ -46,20 +47,22 @@ class Newton(Search):
         while not (stop := self._out_of_range()):
             before, shape, rounds = self.point, self.surveyor.shape(), rounds + 1
             promised = -before.slope(shape.metric.direction(before.gradient)) / 2
-            kinked = shape.rough.any()
-            is_exact = not kinked and not promised > 1e-20 * self.size
-            if not is_exact and not (kinked and learned):
-                yield from self._newton_step(shape)
-            if before.loss - self.point.loss > promised / 100 and not kinked:
-                setbacks, learned = 0, None
-            else:
-                setbacks += 1
-            is_misled = kinked or setbacks > _PATIENCE or self.point is before
-            is_due = is_costly and (count > _HANDFUL or rounds <= _SPELLS)
-            if not is_exact and (is_misled or (is_due and promised > self.level)):
-                budget = spell << max(setbacks - _PATIENCE, 0)
-                if not (learned := learned and (yield from self._bfgs(learned, budget))):
-                    learned = yield from self._bfgs(shape.metric, budget)
+            promised, is_kinked = math.inf if math.isnan(promised) else promised, shape.rough.any()
+            if is_kinked or promised > 1e-20 * self.size:
+                # Across kinks, a Hessian says less than BFGS has learned from its steps.
+                if not (is_kinked and learned):
+                    yield from self._leap(shape)
+                    yield from self._newton_step(shape)
+                has_delivered = before.loss - self.point.loss > promised / 100 and not is_kinked
+                setbacks, learned = (0, None) if has_delivered else (setbacks + 1, learned)
+                is_misled = is_kinked or setbacks > _PATIENCE or self.point is before
+                saves_work = is_costly and (count > _HANDFUL or rounds <= _SPELLS)
+                if is_misled or (saves_work and promised > self.level):
+                    budget = spell << max(setbacks - _PATIENCE, 0)
+                    if learned:
+                        learned = yield from self._bfgs(learned, budget)
+                    if not learned:
+                        learned = yield from self._bfgs(shape.metric, budget)
             if self._has_settled(before):
                 stalled, stop = self.point, self._verdict(shape, promised)
                 if self.point is not stalled:
@@ -70,7 +73,7 @@ class Newton(Search):
 
     def _has_settled(self, before: Point) -> bool:
         """Whether a round gained nothing, or next to nothing by moves that were short too."""
-        axes, gain = self.landscape.axes, before.loss - self.point.loss
+        axes, gain = self.objective.axes, before.loss - self.point.loss
         is_far = ~axes.logarithmic & (abs(self.point.x - before.x) > abs(before.x) / 100)
         return gain <= self._least(self.negligible if is_far.any() else self.level)
 
@@ -87,8 +90,25 @@ class Newton(Search):
                 return None
             if not is_stationary:
                 return failure(self)
+            # The Hessian has proved wrong, so it clears no axis of doubt.
             shape = shape._replace(rough=np.ones_like(shape.rough))
         return judge(self, shape)
+
+    def _leap(self, shape: Shape) -> Iterator[Point]:
+        """Take logs to the end of the tails that they slide down, if the loss still falls there.
+
+        Near a bound the loss is exponential in the log, and a step gains only a share of the rest.
+        """
+        (x, loss, gradient), axes = self.point, self.objective.axes
+        left, rate = np.abs(gradient), shape.diagonal / np.abs(gradient)
+        sliding = axes.logarithmic & ~axes.escape(x, -gradient) & (rate > 0.7) & (rate < 2.5)
+        if (sliding := sliding & (self.level < left) & (left < self.size / 300)).any():
+            leap = np.where(sliding, -np.sign(gradient) * np.log(left / self.negligible) / rate, 0)
+            end = self.objective.evaluate(x + leap)
+            is_lower = end.finite and end.loss < loss
+            if is_lower and (end.gradient * leap <= 0).all() and self.is_real(end):
+                self.move_to(end)
+                yield end
 
     def _newton_step(self, shape: Shape) -> Iterator[Point]:
         """Step within the trust region, and adapt that to the gain."""
@@ -96,14 +116,12 @@ class Newton(Search):
         if not isinstance(metric, DenseMetric):
             return
         self.scales = np.maximum(self.scales, np.sqrt(np.abs(shape.diagonal)))
-        logs = self.landscape.axes.logarithmic
+        logs = self.objective.axes.logarithmic
         # A fresh region lets the parameters change by about a third of their size.
         radius = self.radius or 0.3 * np.linalg.norm(self.scales * np.where(logs, 1, before.x))
         # No coordinate may leap onto a far plateau just because its curvature is slight.
-        longest = np.where(logs, LONGEST, 100 * np.maximum(abs(before.x), abs(self.start.x)))
-        scales = np.maximum(
-            self.scales, radius / np.where(logs | (self.start.x != 0), longest, np.inf)
-        )
+        extent = np.where(self.start.x == 0, np.inf, np.maximum(abs(before.x), abs(self.start.x)))
+        scales = np.maximum(self.scales, radius / np.where(logs, LONGEST, 100 * extent))
         norm = lambda step: float(np.linalg.norm(scales * step))
         whole = metric.direction(before.gradient)
         share = radius / norm(whole) if 0 < radius < norm(whole) else 1
@@ -138,7 +156,7 @@ class Newton(Search):
             if self.point is not before:
                 yield self.point
             gain = before.loss - self.point.loss
-            is_wild = self.landscape.axes.room(direction, LONGEST) < 0.1
+            is_wild = not flatter or self.objective.axes.room(direction, LONGEST) < 0.1
             idle = idle + 1 if is_wild or gain <= self._least(self.negligible) else 0
             is_done = isinstance(metric, DenseMetric) and max(promised, gain) <= self.negligible
             if is_done or idle == metric.patience or not (gain or flatter) or self._out_of_range():
@@ -147,7 +165,7 @@ class Newton(Search):
 
     def _out_of_range(self) -> Stop | None:
         """The verdict if a value is about to leave its type, or the loss vanishes without end."""
-        (x, loss, gradient), axes = self.point, self.landscape.axes
+        (x, loss, gradient), axes = self.point, self.objective.axes
         pull = -gradient * np.where(axes.logarithmic, np.sign(x), x) / self.size
         beyond = (np.abs(x) >= axes.limit) & (pull > 1e-6)
         vanished = ~axes.logarithmic & (np.abs(x) < np.maximum(1 / axes.limit, 1e-150))
@@ -156,11 +174,11 @@ class Newton(Search):
             return unbounded(self, beyond)
         if 0 < loss < self.vanishing:
             for ray in (x - self.start.x, np.where(axes.logarithmic, 0, x)):
-                ahead = (self.landscape.evaluate(x + t * ray).loss for t in (1, 8, 64, 512))
-                losses = itertools.pairwise(itertools.chain([loss / 2], ahead))
-                is_tail = all(0 <= b <= a for a, b in losses)
+                ahead = (self.objective.evaluate(x + t * ray).loss for t in (1, 8, 64, 512))
+                losses = itertools.pairwise(itertools.chain([loss], ahead))
+                is_tail = all(0 <= b <= a / 2 for a, b in losses)
                 # A squared hinge vanishes too, but it ends just ahead.
-                is_tail = is_tail and self.landscape.evaluate(x + ray / 1e4).loss > loss / 2
+                is_tail = is_tail and self.objective.evaluate(x + ray / 1e4).loss > loss / 2
                 if is_tail and (stop := runaway(self, ray)):
                     return stop
             self.vanishing = loss / 100

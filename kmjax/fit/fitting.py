@@ -18,9 +18,8 @@ from kmjax.fit.curvature import FEW
 from kmjax.fit.descent import Descent, Newton
 from kmjax.fit.free import split
 from kmjax.fit.loss import Loss
-from kmjax.fit.objective import Objective, Space
+from kmjax.fit.objective import Objective, Point, Space
 from kmjax.fit.optimizers import with_given_steps
-from kmjax.fit.search import Point
 from kmjax.fit.verdict import Verdict, out_of_steps
 from kmjax.kernel import Kernel
 from kmjax.params.domains import is_numbers

@@ -70,6 +70,12 @@ def to_natural(params: Any, free: Any) -> Any:
     return map_trained(natural_leaf, lambda value, _: value, params, free)
 
 
+def to_kept(params: Any, free: Any) -> Any:
+    """`to_natural` for values that the caller is to keep, perhaps in a narrower type."""
+    kept = lambda leaf, u: chart(leaf).kept(natural_leaf(leaf, u))
+    return map_trained(kept, lambda value, _: value, params, free)
+
+
 def split(params: Any) -> tuple[Any, Any]:
     """A user's parameters as a tree of arrays, the trained ones floats, and a tree of the rest."""
     params = map_trained(lambda leaf: floats(leaf.value), lambda value: value, numeric(params))

@@ -27,7 +27,7 @@ def across_kinks(search: Search, lengths: np.ndarray) -> bool:
         if (length := np.linalg.norm(blend)) < 1e-8:
             return True
         step = -scale * blend / length
-        trial = search.landscape.evaluate(point.x + step)
+        trial = search.objective.evaluate(point.x + step)
         if not trial.finite:
             return False
         if trial.slope(step) < -radius * length / 2:

@@ -14,10 +14,10 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from kmjax._runtime.checks import collect
-from kmjax._runtime.holding import Code
+from kmjax._runtime.holding import Function, pin_function
 from kmjax._runtime.island import on_island
 from kmjax._runtime.operations import operation, operation_in
-from kmjax._runtime.precision import Wide, float_type, in_float64, in_working_precision, to_device
+from kmjax._runtime.precision import Wide, float_type, in_working_precision, to_device
 from kmjax._runtime.tiling import count, take
 from kmjax._tracing.calling import apply, scalar
 from kmjax._tracing.labels import has_integers, overflows
@@ -26,9 +26,8 @@ from kmjax.data.batches import Batch
 from kmjax.data.fields import Table, is_field, is_retyped, without_origins
 from kmjax.data.points import Points, as_points
 from kmjax.fit.free import to_natural, unravel
-from kmjax.fit.objective import Objective, Space
+from kmjax.fit.objective import Objective, Point, Space
 from kmjax.fit.optimizers import Propose, adapted, needs_of
-from kmjax.fit.search import Point
 from kmjax.params.domains import unwrap
 
 
@@ -51,6 +50,48 @@ def _minibatches(data: Any, size: int, rng: np.random.Generator) -> Iterator[tup
             yield jax.tree.map(to_device, take(data, rows))
 
 
+def _of_free_vector(loss: Callable[..., Array], space: Space) -> Function:
+    """`loss` as a function of arrays alone, so that an operation is keyed on just its trace."""
+
+    def function(x: Array, leaves: list[Array], others: Any, reals: Any) -> tuple[Array, bool]:
+        arrays = jax.tree.unflatten(jax.tree.structure(space.arrays), leaves)
+        params = eqx.combine(to_natural(arrays, unravel(arrays, x)), space.rest)
+        value = loss(unwrap(params), *eqx.combine(reals, others, is_leaf=is_field))
+        is_single = getattr(value, "dtype", float_type()) == np.float32
+        return scalar(value, "The loss", "Take its sum or its mean."), is_single
+
+    return pin_function(function, "loss")
+
+
+class _Call(eqx.Module):
+    """What `_of_free_vector` made, the parameters' `arrays`, and whether frames stay whole."""
+
+    function: Function
+    arrays: list[Array]
+    named: bool
+
+    def __call__(self, x: Array, batch: tuple[Any, ...]) -> tuple[Array, Array]:
+        """The loss, and whether it was computed in float32."""
+        points = collect(lambda: _bare(in_working_precision(batch), self.named))[0]
+        # Only floats are passed as points, so that integers reach the loss as they are.
+        is_real = lambda x: is_retyped(x) or eqx.is_inexact_array(x)
+        reals, others = eqx.partition(points, is_real, is_leaf=is_field)
+        return apply(self.function, reals, given=(x, self.arrays, others))
+
+
+def _loss_and_gradient(call: _Call, batch: tuple[Any, ...], x: Array) -> Wide[Array]:
+    return Wide(jnp.hstack(jax.value_and_grad(lambda x: call(x, batch)[0])(x)))
+
+
+def _float32_use(call: _Call, batch: tuple[Any, ...], x: Array) -> tuple[Array, bool]:
+    """Whether the loss comes out in float32, and whether all of it must run in that type."""
+    return call(x, batch)[1], runs_in_float32(jax.make_jaxpr(lambda: call(x, batch))().eqns)
+
+
+def _overflows(call: _Call, batch: tuple[Any, ...], x: Array) -> Array | None:
+    return overflows(lambda batch: call(x, batch)[0], batch)
+
+
 class Loss(Objective):
     """`loss(params)`, or `loss(params, batch)` for `data`, whole or `batch_size` rows at a time."""
 
@@ -64,92 +105,60 @@ class Loss(Objective):
         rng: np.random.Generator,
     ):
         super().__init__(space, in_float64)
-        self.loss = loss
+        self.loss, self.function = loss, _of_free_vector(loss, space)
         self.per_pass = 1 if batch_size is None else -(-count(data) // batch_size)
-
-        arguments = () if data is None else (data,)
-        self._passes: Callable[[], Iterator[tuple[Any, ...]]] = lambda: (
-            itertools.repeat(jax.tree.map(to_device, arguments))
-            if batch_size is None
-            else _minibatches(arguments, batch_size, rng)
-        )
-
-        def prepare(named: bool) -> None:
-            self._named = named
-            # This also runs the checks of `_bare`, which cannot report from inside the loss.
-            self._has_integers = data is not None and has_integers(self._arrays(data))
-            self._batches = self._passes()
-            self.next_batch()
-            self._compile()
-            if runs_in_float32(self._code.jaxpr.eqns):
-                self.epsilon = float(np.finfo(np.float32).eps)
-                # Reading in float32 refuses data that the loss would get too coarsely rounded.
-                operation(_read)(arguments, named)
-
+        self.data = () if data is None else (data,)
+        self._passes: Callable[[], Iterator[tuple[Any, ...]]]
+        if batch_size is None:
+            self._passes = functools.partial(itertools.repeat, jax.tree.map(to_device, self.data))
+        else:
+            self._passes = functools.partial(_minibatches, self.data, batch_size, rng)
+        self._batches = self._passes()
+        self.batch = next(self._batches)
         # A frame arrives as an array, unless the loss picks its columns by name with `select`.
         try:
-            prepare(named=False)
+            self._prepare(named=False)
         except (ValueError, KeyError) as with_arrays:
             if not any(isinstance(x, Table) for x in jax.tree.leaves(data, is_leaf=is_field)):
                 raise
             try:
-                prepare(named=True)
+                self._prepare(named=True)
             except (TypeError, AttributeError):
                 raise with_arrays from None
+
+    def _prepare(self, named: bool) -> None:
+        self._named = named
+        # This also runs the checks of `_bare`, which cannot report from inside the loss.
+        self._has_integers = bool(self.data) and has_integers(self._arrays(self.data))
+        is_single, is_all_single = self._run(_float32_use, np.zeros(self.space.size))
+        if is_single:
+            self.epsilon = float(np.finfo(np.float32).eps)
+        if is_all_single:
+            # Reading in float32 refuses data that the loss would get too coarsely rounded.
+            operation(_read)(self.data, named)
 
     def _arrays(self, batch: Batch) -> Any:
         return without_origins(operation_in(self.in_float64, _read)(batch, self._named).value)
 
-    def _compile(self) -> None:
-        within: Callable[..., Any] = in_float64 if self.in_float64 else lambda fn: fn
-        loss = Code(self.loss)
+    @property
+    def _call(self) -> _Call:
+        return _Call(self.function, jax.tree.leaves(self.operands), self._named)
 
-        def call(params: Any, others: Any, retyped: Any) -> Array:
-            value = loss(params, *eqx.combine(retyped, others, is_leaf=is_field))
-            result = scalar(value, "The loss", "Take its sum or its mean.")
-            if float_type() == self.dtype and getattr(value, "dtype", None) == np.float32:
-                self.epsilon = float(np.finfo(np.float32).eps)  # The loss casts by itself.
-            return result
+    def _run(self, fn: Callable[..., Any], x: np.ndarray) -> Any:
+        return operation_in(self.in_float64, fn)(self._call, self.batch, self.on_device(x))
 
-        def objective(x: Array, arrays: Any, batch: tuple[Any, ...]) -> Array:
-            params = eqx.combine(to_natural(arrays, unravel(arrays, x)), self.space.rest)
-            points = collect(lambda: _bare(in_working_precision(batch), self._named))[0]
-            # Only floats are passed as points, so that integers reach the loss as they are.
-            is_real = lambda x: is_retyped(x) or eqx.is_inexact_array(x)
-            reals, others = eqx.partition(points, is_real, is_leaf=is_field)
-            return apply(call, reals, given=(unwrap(params), others))
-
-        def trace(*args: Any) -> None:
-            # Data that the loss closes over becomes an argument, as large constants compile slowly.
-            converted = eqx.filter_closure_convert(objective, *args)
-            constants, self._code = eqx.partition(converted, eqx.is_array)
-            self._constants = Wide(jax.tree.map(to_device, constants))
-
-        def loss_and_gradient(*args: Any) -> Wide[tuple[Array, Array]]:
-            return Wide(jax.value_and_grad(self._value)(*args))
-
-        origin = self.on_device(np.zeros(self.space.size))
-        jax.eval_shape(functools.partial(within(trace), origin, self.operands, self.batch))
-        self._evaluate = jax.jit(within(loss_and_gradient))
+    def start_from(self, arrays: Any) -> None:
+        super().start_from(arrays)
+        self._evaluate: Callable[..., Wide[Array]] | None = None
 
     def next_batch(self) -> None:
-        self.batch = next(self._batches)
-
-    def _value(self, x: Array, constants: Wide[Any], *args: Any) -> Array:
-        return eqx.combine(constants.value, self._code)(x, *args)
+        if (batch := next(self._batches)) is not self.batch:
+            self.batch, self._evaluate = batch, None
 
     def require_no_overflow(self, x: np.ndarray) -> None:
         """Fail if the loss at `x` depends on integers of the data that overflow in it."""
-        if not self._has_integers:
-            return
-
-        def check(x: Array, constants: Wide[Any], arrays: Any, batch: Any) -> Array | None:
-            return overflows(lambda batch: self._value(x, constants, arrays, batch), batch)
-
-        compiled = jax.jit(in_float64(check) if self.in_float64 else check)
-        arguments = self.on_device(x), self._constants, self.operands
-        for _ in range(self.per_pass):
-            if (is_wrong := compiled(*arguments, self.batch)) is None:
+        for _ in range(self.per_pass * self._has_integers):
+            if (is_wrong := self._run(_overflows, x)) is None:
                 return
             if is_wrong:
                 raise ValueError(
@@ -159,13 +168,16 @@ class Loss(Objective):
             self.next_batch()
 
     def evaluate(self, x: np.ndarray) -> Point:
-        at = self.on_device(x)
-        value, gradient = self._evaluate(at, self._constants, self.operands, self.batch).value
-        return Point(np.asarray(at, float), float(np.asarray(value)), np.asarray(gradient, float))
+        if self._evaluate is None:
+            self._evaluate = self.program(_loss_and_gradient, self._call, self.batch)
+        x = x.astype(self.dtype)
+        found = np.asarray(self._evaluate(x).value, float)
+        return Point(x.astype(float), float(found[0]), found[1:])
 
     def complaint(self, x: np.ndarray) -> str:
+        batch = in_working_precision(self._arrays(self.batch))
         try:
-            self.loss(unwrap(self.params(x)), *in_working_precision(self._arrays(self.batch)))
+            self.loss(unwrap(self.params(x)), *batch)
         except ValueError as error:
             return str(error)
         return ""
@@ -185,7 +197,9 @@ class Loss(Objective):
 
         @jax.jit
         def update(x: Array, loss: Array, gradient: Array, state: Any, *args: Any) -> Any:
-            value_fn = lambda free: self._value(ravel_pytree(free)[0], *args)
+            arrays, batch = args
+            call = _Call(self.function, arrays, self._named)
+            value_fn = lambda free: call(ravel_pytree(free)[0], batch)[0]
             extra = needs_of(state, loss, tree(gradient), value_fn)
             step, state = inner.update(tree(gradient), state, tree(x), **extra)
             return ravel_pytree(step)[0], _strong(state)
@@ -194,7 +208,7 @@ class Loss(Objective):
 
         def propose(point: Point, state: Any) -> tuple[np.ndarray, Any]:
             x, loss, gradient = map(self.on_device, map(np.asarray, point))
-            args = self._constants, self.operands, self.batch
+            args = jax.tree.leaves(self.operands), self.batch
             step, state = update(x, loss, gradient, init(x) if state is None else state, *args)
             return np.asarray(step, float), state
 

@@ -1,5 +1,6 @@
 """Maximum likelihood for a log-density and a sample."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ from kmjax._runtime.holding import Held, hold
 from kmjax._runtime.host import host_tiles, tile_size
 from kmjax._runtime.operations import operation_in
 from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.precision import Wide, to_device
-from kmjax._runtime.tiling import count
+from kmjax._runtime.precision import Wide
+from kmjax._runtime.tiling import count, take
+from kmjax._tracing.programs import equations
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points, holds_nan
 from kmjax.data.weights import weighted_batch
@@ -23,14 +25,27 @@ from kmjax.density.scorer import rows_per_block
 from kmjax.fit.curvature import FEW
 from kmjax.fit.fitting import Fit, generator, minimise, starting_points
 from kmjax.fit.free import to_natural, unravel
-from kmjax.fit.objective import Objective, Space
-from kmjax.fit.search import Point
+from kmjax.fit.objective import Objective, Point, Space
 from kmjax.params.domains import unwrap
 
 # One pass over the sample gives up to this many rows of the Hessian.
 _TOGETHER = 32
 # A Hessian of up to this many passes is cheaper than the BFGS steps that it saves.
 _CHEAP_PASSES = 4
+
+_UNSUPPORTED = (
+    "The log-density is {} at row {}: that point lies outside the model's support at this theta, "
+    "or theta is so far from the data that the density underflows, as {} of the {} rows fail. Try "
+    "a start nearer to the data, mark the constraints of theta, and work in logs."
+)
+_MARGINAL = (
+    " If it is a km.marginal, its integral may have failed: call it on that point to see why."
+)
+_NO_SCORE = (
+    "The score is not finite at row {}, though the log-density is {:.6g}. Try another start. The "
+    "point may also lie on the edge of the support, or a jnp.where may hide a NaN, which still "
+    "reaches the gradient."
+)
 
 
 def mle(
@@ -77,9 +92,20 @@ class _Family(eqx.Module):
         return Model(unwrap(self.log_density), unwrap(hold(eqx.combine(arrays, self.rest))))
 
 
-def _points(family: _Family, X: Batch) -> Wide[tuple[Points, Array]]:
+def _points(family: _Family, X: Batch) -> Wide[tuple[Points, Array, bool]]:
     points = family.model().points(X)
-    return Wide((points, holds_nan(points)))
+    return Wide((points, holds_nan(points), _is_light(family, points)))
+
+
+def _is_light(family: _Family, points: Points) -> bool:
+    """Whether second derivatives of the log-density are quicker than differences of its scores.
+
+    They are where a point takes little work, and no loop, whose derivatives are slow to compile.
+    """
+    model = family.model()
+    steps = equations(jax.make_jaxpr(model.log_prob)(take(points, 0)).jaxpr)
+    has_loop = any(step.primitive.name in ("scan", "while") for step in steps)
+    return rows_per_block(model, points) >= 2**8 and not has_loop
 
 
 def _tile_sums(family: _Family, rows: Array, points: Points, weights: Array) -> Wide[Array]:
@@ -129,30 +155,47 @@ class _Likelihood(Objective):
     """
 
     def __init__(self, log_density: Held, space: Space, X: Batch, weights: np.ndarray):
-        super().__init__(space, in_float64=space.size <= FEW)
         self.log_density, self.weights = log_density, weights
-        self.tiles = self._checked_tiles(X)
-        self.is_twice_differentiable = self.in_float64
+        super().__init__(space, in_float64=space.size <= FEW)
+        self.tiles, is_light = self._checked_tiles(X)
+        self.has_exact_hessian = self.in_float64 and is_light
+
+    def start_from(self, arrays: Any) -> None:
+        super().start_from(arrays)
+        self._tile_sums = self.program(_tile_sums, self.family)
         self._latest: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
     def has_cheap_hessian(self) -> bool:
-        return self.is_twice_differentiable and self.space.size <= _CHEAP_PASSES * _TOGETHER
+        return self.has_exact_hessian and self.space.size <= _CHEAP_PASSES * _TOGETHER
 
     @property
     def family(self) -> _Family:
         return _Family(self.log_density, self.operands, self.space.rest)
 
-    def _checked_tiles(self, X: Batch) -> list[tuple[Points, Array]]:
-        """The points and the weights of each tile. Rows that only fill it up have weight 0."""
+    def _checked_tiles(self, X: Batch) -> tuple[list[tuple[Points, Array]], bool]:
+        """The points and the weights of each tile, and whether the log-density `_is_light`.
+
+        Rows that only fill a tile up have weight 0.
+        """
         width = sum(leaf.size for leaf in jax.tree.leaves(X)) // count(X)
         size = tile_size(count(X), width + min(self.space.size, _TOGETHER))
-        read, tiles = operation_in(self.in_float64, _points), list[tuple[Points, Array]]()
+        whole = operation_in(self.in_float64, _points)
+        # In float32 work, the tiles may hold float64 data, which `program` does not take.
+        read = (
+            self.program(_points, self.family)
+            if self.in_float64
+            else functools.partial(whole, self.family)
+        )
+        tiles: list[tuple[Points, Array]] = []
         for (tile, weights), real in host_tiles((X, self.weights), size):
+            with jax.enable_x64(True):
+                tile = jax.device_put(tile)
             try:
-                points, has_nan = read(self.family, jax.tree.map(to_device, tile)).value
+                points, has_nan, is_light = read(tile).value
             except ValueError:
-                read(self.family, X)  # This error counts its row in the whole sample.
+                # The error must count its row in the whole sample.
+                whole(self.family, X)
                 raise
             if (bad := np.asarray(has_nan) & (weights > 0)).any():
                 raise ValueError(
@@ -160,38 +203,37 @@ class _Likelihood(Objective):
                     "fill it in. A model of missing values needs a mask beside the filled values."
                 )
             tiles.append((points, self.on_device(np.where(np.arange(size) < real, weights, 0))))
-        return tiles
+        return tiles, bool(is_light)
 
     def _sums(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        program = operation_in(self.in_float64, _tile_sums)
-        family, rows = self.family, self.on_device(np.vstack([x, directions]))
+        rows = np.vstack([x, directions]).astype(self.dtype)
         try:
-            parts = [program(family, rows, *tile).value for tile in self.tiles]
+            parts = [self._tile_sums(rows, *tile).value for tile in self.tiles]
         except (TypeError, ValueError, NotImplementedError):
             if not len(directions):
                 raise
             # JAX cannot differentiate this gradient again, as when it calls back to Python.
-            self.is_twice_differentiable = False
+            self.has_exact_hessian = False
             return self._sums(x, directions[:0])
         return np.sum([np.asarray(part, float) for part in parts], axis=0)
 
     def evaluate(self, x: np.ndarray) -> Point:
         # Nearly every trial is taken, so a small Hessian comes with it, from the same program.
-        with_hessian = self.is_twice_differentiable and len(x) <= _TOGETHER
+        with_hessian = self.has_exact_hessian and len(x) <= _TOGETHER
         x = x.astype(self.dtype).astype(float)
         sums = self._sums(x, np.eye(len(x) * with_hessian, len(x)))
         self._latest = (x, sums[1:, 1:]) if len(sums) > 1 else None
         return Point(x, float(sums[0, 0]), sums[0, 1:])
 
     def hessian(self, x: np.ndarray) -> np.ndarray | None:
-        if not self.is_twice_differentiable:
+        if not self.has_exact_hessian:
             return None
         if self._latest is not None and np.array_equal(self._latest[0], x):
             return self._latest[1]
         together = min(len(x), _TOGETHER)
         blocks = (np.eye(together, len(x), start) for start in range(0, len(x), together))
         hessian = np.vstack([self._sums(x, block)[1:, 1:] for block in blocks])[: len(x)]
-        return hessian if self.is_twice_differentiable else None
+        return hessian if self.has_exact_hessian else None
 
     def complaint(self, x: np.ndarray) -> str:
         program = operation_in(self.in_float64, _log_probs)
@@ -201,20 +243,10 @@ class _Likelihood(Objective):
         )
         values, has_score = columns
         if (bad := ~np.isfinite(values) & (self.weights > 0)).any():
-            nan_hint = (
-                " If it is a km.marginal, its integral may have failed: call it on that point to "
-                "see why."
+            value = values[bad][0]
+            return _UNSUPPORTED.format(value, bad.argmax(), bad.sum(), len(bad)) + (
+                _MARGINAL if np.isnan(value) else ""
             )
-            return (
-                f"The log-density is {values[bad][0]} at row {bad.argmax()}: that point lies "
-                "outside the model's support at this theta, or theta is so far from the data that "
-                f"the density underflows, as {bad.sum()} of the {len(bad)} rows fail. Try a start "
-                "nearer to the data, mark the constraints of theta, and work in logs."
-            ) + (nan_hint if np.isnan(values[bad][0]) else "")
         if (bad := ~has_score & (self.weights > 0)).any():
-            return (
-                f"The score is not finite at row {bad.argmax()}, though the log-density is "
-                f"{values[bad][0]:.6g}. Try another start. The point may also lie on the edge of "
-                "the support, or a jnp.where may hide a NaN, which still reaches the gradient."
-            )
+            return _NO_SCORE.format(bad.argmax(), values[bad][0])
         return ""

@@ -2,28 +2,79 @@
 
 import abc
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
 
-from kmjax._runtime.operations import operation_in
+from kmjax._runtime.host import float64_on_host
+from kmjax._runtime.operations import operation_in, repeated
 from kmjax._runtime.precision import Wide, as_leaf, float_type, to_device, with_all_digits
 from kmjax.fit.free import (
     MARGIN,
     free_shape,
     free_vector,
     split,
-    to_natural,
+    to_kept,
     unravel,
     without_pinned,
 )
-from kmjax.fit.search import Axes, Point
 from kmjax.kernel import Kernel
 from kmjax.params.charts import chart
 from kmjax.params.domains import Leaf, leaves
+
+
+class Point(NamedTuple):
+    """A position, with the loss and its gradient there."""
+
+    x: np.ndarray
+    loss: float
+    gradient: np.ndarray
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and bool(np.isfinite((self.x, self.gradient)).all())
+
+    def slope(self, direction: np.ndarray) -> float:
+        return float(self.gradient @ direction)
+
+    def misfit(self, other: "Point") -> float:
+        """The change in loss that the two gradients do not explain. It is 0 on a parabola."""
+        explained = (self.gradient + other.gradient) @ (other.x - self.x) / 2
+        return abs(other.loss - self.loss - float(explained))
+
+
+class Axes(NamedTuple):
+    """What the coordinates of a position stand for, with one entry for each.
+
+    Attributes:
+        logarithmic: whether it is a log or a logit.
+        limit: the size beyond which its value would overflow or underflow.
+        open_below: whether it is an escape, and no value or bound, if it runs to minus infinity.
+        open_above: the same for plus infinity.
+    """
+
+    logarithmic: np.ndarray
+    limit: np.ndarray
+    open_below: np.ndarray
+    open_above: np.ndarray
+
+    def room(self, direction: np.ndarray, longest: float) -> float:
+        """The multiple of `direction` that moves some log or logit by `longest`."""
+        move = np.abs(direction[self.logarithmic]).max(initial=0)
+        return longest / move if move else math.inf
+
+    def units(self, x: np.ndarray) -> np.ndarray:
+        """A long move from `x` in each coordinate: its own size, or 1 for a log."""
+        return np.where(self.logarithmic | (x == 0), 1, np.abs(x))
+
+    def escape(self, x: np.ndarray, direction: np.ndarray) -> np.ndarray:
+        """Which coordinates `direction` takes from `x` towards an open end."""
+        is_outward = self.logarithmic | (x * direction > 0)
+        return is_outward & np.where(direction > 0, self.open_above, self.open_below)
 
 
 class Space:
@@ -70,13 +121,14 @@ def _position(arrays: Any) -> Wide[Array]:
 
 
 def _values(arrays: Any, x: Array) -> Wide[list[Array]]:
-    return Wide(jax.tree.leaves(to_natural(arrays, unravel(arrays, x))))
+    return Wide(jax.tree.leaves(to_kept(arrays, unravel(arrays, x))))
 
 
 class Objective(abc.ABC):
     """A loss on a space, computed `in_float64` or else in the working precision.
 
-    `arrays` gives the values that are not trained. `start_from` replaces them without compiling.
+    `epsilon` is that of the type in which the loss comes out. `arrays` gives the values that are
+    not trained. `start_from` replaces them without compiling.
     """
 
     def __init__(self, space: Space, in_float64: bool):
@@ -109,6 +161,11 @@ class Objective(abc.ABC):
         arrays = jax.tree.unflatten(jax.tree.structure(self.arrays), kept)
         return eqx.combine(arrays, self.space.rest)
 
+    def program(self, fn: Callable[..., Any], *shared: Any) -> Callable[..., Any]:
+        """The operation of `fn` for many calls, whose other arguments have the type of the work."""
+        call = repeated(operation_in(self.in_float64, fn), *shared)
+        return float64_on_host()(call) if self.in_float64 else call
+
     def on_device(self, x: np.ndarray | float) -> Array:
         with np.errstate(over="ignore"):
             return to_device(np.asarray(x, self.dtype))
@@ -139,8 +196,8 @@ class Objective(abc.ABC):
             )
         raise ValueError(
             f"The gradient in {self.name(~np.isfinite(point.gradient))} is not finite at the "
-            "start. A root or a norm at 0 does that, and so does a jnp.where that hides a NaN. "
-            "Start elsewhere."
+            "start. A root or a norm at 0 does that, and so do an underflow and a jnp.where that "
+            "hides a NaN. Start elsewhere."
         )
 
     @abc.abstractmethod

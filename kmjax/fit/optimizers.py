@@ -11,7 +11,8 @@ import optax
 from jax import Array
 
 from kmjax.fit.descent import Descent, Newton
-from kmjax.fit.search import TRIALS, Landscape, Point
+from kmjax.fit.objective import Objective, Point
+from kmjax.fit.search import TRIALS
 from kmjax.fit.verdict import Stop, Verdict, blocked
 
 # Gives the step from a point and the optimiser's next state. A state of None is a fresh start.
@@ -69,9 +70,9 @@ def adapted(optimizer: optax.GradientTransformation) -> optax.GradientTransforma
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _trial_descent(landscape: Landscape, point: Point, tolerance: float) -> tuple[float, Stop]:
+def _trial_descent(objective: Objective, point: Point, tolerance: float) -> tuple[float, Stop]:
     """The loss that a short run of the default method reaches from `point`, and its verdict."""
-    method = Newton(landscape, point, tolerance)
+    method = Newton(objective, point, tolerance)
     descent = method.run()
     try:
         for _ in range(100):
@@ -83,7 +84,7 @@ def _trial_descent(landscape: Landscape, point: Point, tolerance: float) -> tupl
 
 
 def with_given_steps(
-    landscape: Landscape, propose: Propose, point: Point, tolerance: float
+    objective: Objective, propose: Propose, point: Point, tolerance: float
 ) -> Descent:
     """An optimiser's own steps, halved where the loss is not finite, until the loss levels out.
 
@@ -94,7 +95,7 @@ def with_given_steps(
     while True:
         steepest = max(steepest, np.abs(point.gradient).max())
         step, state = propose(point, state)
-        trials = (landscape.evaluate(point.x + step / 2**halvings) for halvings in range(TRIALS))
+        trials = (objective.evaluate(point.x + step / 2**halvings) for halvings in range(TRIALS))
         found = next((trial for trial in trials if trial.finite), None)
         if found is None:
             return blocked(point.x + step)
@@ -104,7 +105,7 @@ def with_given_steps(
         margin = 10 * tolerance * max(abs(point.loss), floor)
         level = len(recent) == 10 and max(recent) - min(recent) <= margin
         if level and np.abs(point.gradient).max() <= 1e-3 * steepest:
-            lowest, stop = checked = checked or _trial_descent(landscape, point, tolerance)
+            lowest, stop = checked = checked or _trial_descent(objective, point, tolerance)
             if point.loss - lowest <= 100 * margin:
                 return stop
             if max(recent) == min(recent):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kmjax.fit.curvature import Shape
-from kmjax.fit.search import Landscape, Point, Search
+from kmjax.fit.objective import Objective, Point
+from kmjax.fit.search import Search
 
 # The most directions that are walked along one by one. Each costs from 2 to 120 evaluations.
 _WALKS = 32
@@ -40,21 +41,26 @@ def blocked(obstacle: np.ndarray) -> Stop:
     return Stop(Verdict.NOT_FINITE, reason, obstacle)
 
 
-def out_of_steps(landscape: Landscape, halfway: Point, last: Point, steps: int) -> Stop:
+def out_of_steps(objective: Objective, halfway: Point, last: Point, steps: int) -> Stop:
     """The verdict after `steps`. It names what still grew in a long run's level second half."""
     reason, move = f"The loss was still moving after {steps} steps.", last.x - halfway.x
-    has_grown = np.where(
-        landscape.axes.logarithmic, abs(move) > 0.4, abs(last.x) > 1.5 * abs(halfway.x)
-    )
-    running = has_grown & landscape.axes.escape(last.x, move)
+    least = np.where(objective.axes.logarithmic, 0.4, abs(halfway.x) / 2)
+    running = (abs(move) > least) & objective.axes.escape(last.x, move)
     if steps >= 100 and running.any() and abs(halfway.loss - last.loss) < 1e-3 * abs(last.loss):
-        reason += f" It is nearly level while {landscape.name(running)} grows, perhaps unbounded."
+        reason += f" It is nearly level while {objective.name(running)} grows, perhaps unbounded."
     return Stop(Verdict.OUT_OF_STEPS, f"{reason} Allow more steps.")
 
 
 def unbounded(search: Search, chosen: np.ndarray) -> Stop:
+    """The verdict where the loss still falls as the `chosen` coordinates near their ends."""
+    (x, loss, gradient), axes = search.point, search.objective.axes
+    has_vanished = 0 <= loss < 1e-12 * min(search.start.loss, 1)
+    if has_vanished and not (chosen & axes.escape(x, -gradient)).any():
+        return Stop(
+            Verdict.MINIMUM, f"The loss is 0 at the bound of {search.objective.name(chosen)}."
+        )
     reason = (
-        f"The loss seems unbounded: it keeps falling as {search.landscape.name(chosen)} runs to "
+        f"The loss seems unbounded: it keeps falling as {search.objective.name(chosen)} runs to "
         "the end of its range, as when a variance collapses. Bound it, or add a penalty."
     )
     return Stop(Verdict.UNBOUNDED, reason, search.obstacle)
@@ -62,7 +68,7 @@ def unbounded(search: Search, chosen: np.ndarray) -> Stop:
 
 def failure(search: Search) -> Stop:
     """The verdict where the gradient promises a gain that no step delivers."""
-    far = search.landscape.axes.logarithmic & (np.abs(search.point.x - search.start.x) > _FAR)
+    far = search.objective.axes.logarithmic & (np.abs(search.point.x - search.start.x) > _FAR)
     if far.any():
         return unbounded(search, far)
     if search.obstacle is not None:
@@ -76,39 +82,37 @@ def failure(search: Search) -> Stop:
 
 def runaway(search: Search, direction: np.ndarray) -> Stop | None:
     """The verdict on a loss that stays level along `direction`, unless that leads to bounds."""
-    axes, (x, loss, _) = search.landscape.axes, search.point
+    axes, (x, loss, _) = search.objective.axes, search.point
     shares = np.abs(direction) / axes.units(x)
     running = (shares >= shares.max() / 10) & axes.escape(x, direction)
     # Values that could as well be 0 have not run away, however level the loss is.
     if (real := running & ~axes.logarithmic).any():
-        at_zero = search.landscape.evaluate(np.where(real, 0, x))
+        at_zero = search.objective.evaluate(np.where(real, 0, x))
         running &= axes.logarithmic | (not at_zero.loss < loss + 1e3 * search.level)
     if not running.any():
         return None
     return Stop(
         Verdict.RUNAWAY,
         "The optimum lies at infinity: the loss only levels out as the size of "
-        f"{search.landscape.name(running)} grows unbounded, as with separated classes. Add a "
+        f"{search.objective.name(running)} grows unbounded, as with separated classes. Add a "
         "penalty or a bound, or drop that term.",
     )
 
 
 def _doubtful(search: Search, shape: Shape) -> list[np.ndarray]:
     """Steps along which the loss curves down, is no parabola, or hardly changes in a long move."""
-    point, axes = search.point, search.landscape.axes
+    point, axes, travelled = search.point, search.objective.axes, search.point.x - search.start.x
     units, reach = axes.units(point.x), math.sqrt(1e3 * search.level) * shape.basis
     downward = [step * min(1, axes.room(step, 1)) for step in reach.T[shape.bends < -0.1]]
     # A log that slides down a convex tail towards a bound has arrived there.
-    on_bound = axes.logarithmic & (shape.diagonal > 0) & (point.gradient != 0)
-    on_bound &= ~axes.escape(point.x, -point.gradient) & ~axes.escape(
-        point.x, point.x - search.start.x
-    )
+    is_leaving = axes.escape(point.x, -point.gradient) | axes.escape(point.x, travelled)
+    on_bound = axes.logarithmic & (shape.diagonal > 0) & (point.gradient != 0) & ~is_leaving
     spans, lengths, _ = np.linalg.svd(reach * (~on_bound / units)[:, None], full_matrices=False)
     flat = list(spans.T[: max(np.sum(lengths > 1), np.sum(abs(shape.bends) < 0.1))])
     unknown = np.flatnonzero(shape.ignored | (shape.rough & ~on_bound))
     alone = [np.eye(1, len(units), i)[0] for i in unknown[:_WALKS]]
     # Joint moves come first: along the way that the search came, and up all logs at once.
-    aims = (point.x - search.start.x) / units, 1.0 * axes.logarithmic
+    aims = travelled / units, 1.0 * axes.logarithmic
     joint = [np.array(part) @ aim @ part for part in (flat, alone) if part[1:] for aim in aims]
     level = [units * v / abs(v).max() for v in joint + flat[:_WALKS] + alone if v.any()]
     return downward[:_WALKS] + level
@@ -137,14 +141,14 @@ class _Walk(NamedTuple):
 
 def _walk(search: Search, step: np.ndarray) -> _Walk:
     """Go along `step` in growing strides, look for a dip before the loss rises, and take it."""
-    start, furthest = search.point, min(search.landscape.axes.room(step, 100), 1e7)
+    start, furthest = search.point, min(search.objective.axes.room(step, 100), 1e7)
     t, near, far, slope = 1.0, 0.0, math.inf, start.slope(step)
     falling = sloped = False
     for _ in range(60):
-        trial = search.landscape.evaluate(start.x + t * step)
+        trial = search.objective.evaluate(start.x + t * step)
         change = trial.loss - start.loss if trial.finite else math.inf
         # Where the loss turns to round-off or overflows, the walk has seen all that there is.
-        if change < 1e4 * search.level and not search.is_real(trial):
+        if change < 1e4 * search.level and not search.is_real(trial, is_suspect=change < 0):
             break
         if not trial.finite and near > 0 and far == math.inf:
             break
@@ -178,9 +182,9 @@ def judge(search: Search, shape: Shape) -> Stop | None:
         if ahead.is_tail(back) or back.is_tail(ahead):
             escape = escape or runaway(search, step if ahead.is_tail(back) else -step)
     # A log-likelihood that round-off swamps has a scale that has shrunk to the last digits.
-    if before.loss < 0 and search.noise > 1e-4 * max(search.size, 1):
+    if search.noise > 1e-4 * max(search.size, 1):
         return failure(search)
     if shape.ignored.all() and before is search.start:
         return Stop(Verdict.FLAT, "The loss is flat far around the start. Start elsewhere.")
-    note = f" It is flat in {search.landscape.name(shape.ignored)}." if shape.ignored.any() else ""
+    note = f" It is flat in {search.objective.name(shape.ignored)}." if shape.ignored.any() else ""
     return escape or Stop(Verdict.MINIMUM, f"No direction lowers the loss any further.{note}")

@@ -56,6 +56,10 @@ class Chart(abc.ABC):
     def natural(self, u: Array) -> Array:
         """The value that the coordinates `u` stand for."""
 
+    def kept(self, value: Array) -> Array:
+        """A value of float64 work, such that it keeps its constraint in the caller's type."""
+        return value
+
 
 class _Entries(Chart):
     """An entry with one bound is the log of its distance from it, and one with two is a logit.
@@ -119,7 +123,7 @@ class _Factor(Chart):
     """A matrix is the lower triangle of its Cholesky factor, row by row.
 
     A definite matrix has logs on the diagonal of that factor. Its own diagonal is raised by a few
-    roundings of the caller's type, so that it is still definite once it is rounded.
+    roundings, so that it stays definite however small those become.
     """
 
     def __init__(self, leaf: Leaf):
@@ -129,7 +133,9 @@ class _Factor(Chart):
         self.is_log = (self.rows == self.columns) & self.domain.positive
         self.identity = np.eye(size, dtype=self.value.dtype)
         self.rounding = size * float(jnp.finfo(self.kept_type).eps)
-        self.lift = 1 + self.identity * (2 * self.rounding * self.domain.positive)
+        self.lift = (
+            1 + self.identity * 2 * size * jnp.finfo(self.value.dtype).eps * self.domain.positive
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -143,16 +149,18 @@ class _Factor(Chart):
     def reach(self) -> np.ndarray:
         return np.where(self.is_log, 0.4 * np.log(self.largest), self.largest**0.4)
 
-    def free(self, margin: float) -> Array:
-        M = self.value / self.lift
+    def _at_unit_diagonal(self, M: Array) -> tuple[Array, Array, Array]:
+        """The roots of the diagonal, `M` divided by them, and its least eigenvalue."""
         diagonal = jnp.diagonal(M, axis1=-2, axis2=-1)
         size = jnp.sqrt(jnp.where(diagonal > 0, diagonal, jnp.where(M.any(), diagonal.max(), 1)))
-        unit, slack = M / size[..., None] / size[..., None, :], 20 * self.rounding
-        least = jnp.linalg.eigvalsh(unit)[..., :1, None]
+        unit = M / size[..., None] / size[..., None, :]
+        return size[..., None], unit, jnp.linalg.eigvalsh(unit)[..., :1, None]
+
+    def free(self, margin: float) -> Array:
+        size, unit, least = self._at_unit_diagonal(self.value / self.lift)
+        slack = 20 * self.rounding
         shift = jnp.where(least > slack, 0, max(margin, slack)) * self.identity
-        entries = (size[..., None] * jnp.linalg.cholesky(unit + shift))[
-            ..., self.rows, self.columns
-        ]
+        entries = (size * jnp.linalg.cholesky(unit + shift))[..., self.rows, self.columns]
         return jnp.where(self.is_log, jnp.log(jnp.where(self.is_log, entries, 1)), entries)
 
     def natural(self, u: Array) -> Array:
@@ -160,6 +168,12 @@ class _Factor(Chart):
         factor = jnp.zeros_like(self.value).at[..., self.rows, self.columns].set(entries)
         M = jnp.matmul(factor, factor.mT, precision="highest")
         return (M + M.mT) / 2 * self.lift
+
+    def kept(self, value: Array) -> Array:
+        if not self.domain.positive:
+            return value
+        lacking = jnp.maximum(2 * self.rounding - self._at_unit_diagonal(value)[2], 0)
+        return value * (1 + lacking * self.identity)
 
 
 def chart(leaf: Leaf) -> Chart:

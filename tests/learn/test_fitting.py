@@ -150,9 +150,17 @@ def test_several_starts_share_one_compilation(caplog):
         result = km.fit(loss, 0.1, starts=8, key=jax.random.key(0))
     assert result.params < -0.5
     assert len(traces) == 1
-    assert sum(m.startswith("Compiling jit(loss_and_gradient)") for m in caplog.messages) == 1
+    assert sum(m.startswith("Compiling") and "loss_and_grad" in m for m in caplog.messages) == 1
     assert km.fit(loss, 0.1).params > 0
     assert km.fit(loss, 0.1, starts=[-1]).params == pytest.approx(result.params)
+
+
+def test_an_equal_loss_on_new_data_compiles_nothing(compilations, float32):
+    mean_of = lambda y: km.fit(lambda m: jnp.sum((y - m) ** 2), 0.0).params
+    assert mean_of(np.arange(5.0)) == pytest.approx(2)
+    with compilations() as found:
+        assert mean_of(np.arange(5.0) ** 2) == pytest.approx(6)
+    assert not found
 
 
 def test_minibatches():

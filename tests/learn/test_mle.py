@@ -1,7 +1,5 @@
 """What `mle` takes: weights, any number of points, and log-densities of any make."""
 
-import logging
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,11 +51,11 @@ def test_a_stray_label_is_named_by_its_row_in_the_whole_sample(float32):
         km.mle(lambda weights, x: jnp.log(weights[x]), km.Simplex([0.2, 0.3, 0.5]), labels)
 
 
-def test_another_number_of_points_compiles_nothing(float32, caplog):
+def test_another_number_of_points_compiles_nothing(float32, compilations):
     km.mle(logit, np.zeros(3), sample(50))
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+    with compilations() as found:
         results = {n: km.mle(logit, np.zeros(3), sample(n)) for n in (51, 700, 1024, 1025, 5000)}
-    assert not any(message.startswith("Compiling") for message in caplog.messages)
+    assert not found
     for n, result in results.items():
         truth = sm.Logit(*sample(n)[::-1]).fit(disp=False)
         assert result.loss == pytest.approx(-truth.llf, rel=1e-12)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.scipy.stats import multivariate_normal, nbinom, norm, t
+from jax.scipy.stats import bernoulli, multivariate_normal, nbinom, norm, poisson, t
 from scipy import optimize, stats
 
 import kmjax as km
@@ -58,6 +58,48 @@ def test_degrees_of_freedom_run_away_and_leave_the_normal_estimates():
     np.testing.assert_allclose(km.unwrap(result.params)[1:], [x.mean(), x.std()], rtol=1e-4)
 
 
+@pytest.mark.slow
+def test_a_likelihood_of_one_on_a_bound_is_a_maximum():
+    coin = km.mle(lambda p, x: bernoulli.logpmf(x, p), km.Bounded(0.5, 0, 1), [1, 1, 1])
+    assert (coin.converged, coin.params.value) == (True, pytest.approx(1))
+    count = km.mle(lambda rate, x: poisson.logpmf(x, rate), km.Positive(1.0), [0, 0, 0])
+    assert (count.converged, count.params.value) == (True, pytest.approx(0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("units", [1, 1e6])
+def test_a_covariance_that_collapses_is_no_maximum(units):
+    X = np.random.default_rng(0).normal(size=(30, 1)) * [units, 2 * units]
+    density = lambda C, x: multivariate_normal.logpdf(x, jnp.zeros(2), C)
+    result = km.mle(density, km.PositiveDefinite(np.eye(2)), X)
+    assert not result.converged
+    km.PositiveDefinite(result.params.value.astype(np.float32))
+
+
+@pytest.mark.slow
+def test_a_singular_covariance_may_be_the_minimum():
+    target = np.array([[1.0, 2], [2, 1]])
+    result = km.fit(lambda C: jnp.sum((C - target) ** 2), km.PositiveDefinite(np.eye(2)))
+    assert result.converged, result.reason
+    np.testing.assert_allclose(result.params.value, 1.5, rtol=1e-5)
+    assert np.isfinite(jnp.linalg.cholesky(result.params.value)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [jnp.negative, lambda x: -(x**2)], ids=["straight", "concave"])
+def test_a_loss_that_falls_for_ever_is_unbounded(loss):
+    assert km.fit(loss, 0.0).verdict is km.Verdict.UNBOUNDED
+
+
+@pytest.mark.slow
+def test_a_start_whose_loss_is_huge_is_no_runaway():
+    x = np.linspace(1, 10, 20)
+    y = 2 * np.exp(0.3 * x)
+    result = km.fit(lambda b: jnp.sum((b[0] * jnp.exp(b[1] * x) - y) ** 2), np.array([1.0, 3.0]))
+    assert result.converged, result.reason
+    np.testing.assert_allclose(result.params, [2, 0.3])
+
+
 def test_a_jump_is_never_climbed():
     result = km.fit(lambda x: (x - 2) ** 2 + 5.0 * (x > 1), 0.0)
     assert result.loss == pytest.approx(1)
@@ -97,7 +139,7 @@ def test_a_redundant_direction_is_left_alone(method):
 
 
 def test_a_start_that_underflows_is_blamed():
-    density = lambda mean, x: jnp.log(norm.pdf(x, mean))
+    density = lambda mean, x: jnp.log((norm.pdf(x, mean) + norm.pdf(x, -mean)) / 2)
     with pytest.raises(
         ValueError, match=r"row 0.*underflows, as 3 of the 3 rows fail. Try a start"
     ):
