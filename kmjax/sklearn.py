@@ -172,7 +172,7 @@ class _RestartBox(np.ndarray):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _RestartBox.of, (np.asarray(self), self.limits)
 
-    def __deepcopy__(self, memo: Any) -> np.ndarray:
+    def __deepcopy__(self, memo: Any) -> Any:
         return _RestartBox.of(np.array(self), self.limits)
 
 

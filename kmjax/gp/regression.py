@@ -56,6 +56,12 @@ class Posterior(eqx.Module):
     __hash__ = object.__hash__
 
     def _predict(self, result: Callable[..., Array], X: Any, *more: Any) -> Array:
+        if self.method is None and self.fitted.value.noise.dtype == np.float32:
+            raise ValueError(
+                "This posterior's float64 arrays have been rounded, as a checkpoint does that is "
+                "restored with x64 off. Use km.save and km.load, or restore or stack it inside "
+                "`with jax.enable_x64(True):`."
+            )
         model = self.kernel.value, self.prior_mean.value, self.fitted
         return _predict(*model, as_batch(X), result, more, self.method)
 

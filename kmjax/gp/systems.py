@@ -27,6 +27,7 @@ from kmjax.plans.base import Embedding, Plan
 
 # The share of a result that round-off may reach, by the estimates below.
 TOLERANCE = 4e-3
+_SMALLER = 'Use method=km.Inducing(...) or "iterative", or few features, as km.nystrom gives.'
 
 
 class System:
@@ -90,8 +91,7 @@ def embed_finite(plan: Plan, X: Batch) -> Embedding:
 def tiled_gram(plan: Plan, A: Embedding) -> Array:
     """The Gram matrix of an embedded batch, whose gradient stores no other matrix of its size."""
     n = count(A)
-    remedy = 'Use method=km.Inducing(...) or "iterative", or few features, as km.nystrom gives.'
-    require_memory((n, n), "The Gram matrix", remedy, copies=2)
+    require_memory((n, n), "The Gram matrix", _SMALLER, copies=2)
     if n <= (limit := rows_per_tile(2 * n)):
         return plan.block(A, A)
     tiled = map_tiles(lambda B: plan.block(B, A), A, limit)
@@ -138,6 +138,7 @@ class Dense(LinearSystem):
         return self.weights / jnp.diagonal(cholesky.inverse(self.C, self.L))[:, None]
 
     def predictor(self) -> Predictor:
+        require_memory(self.L.shape, "The Gram matrix", _SMALLER, copies=3)
         gain = Gain(self.L[None], self.kept[None] if self.kept.ndim else None)
         return DensePredictor(self.weights, gain, self.points)
 

@@ -333,3 +333,10 @@ def test_a_file_needs_the_same_functions(tmp_path):
         km.load(path, km.RBF())
     with pytest.raises(ValueError, match=r"mean .* has changed"):
         km.load(path, km.regress(km.RBF(), X, y, 0.1, mean=jnp.max))
+
+
+def test_a_rounded_posterior_is_refused(float32):
+    posterior = km.regress(ROUTES["dense"][0](0.8), X, y, NOISES)
+    assert_allclose(jax.jit(posterior.mean)(NEW[:3]), posterior.mean(NEW[:3]), atol=1e-6)
+    with pytest.raises(ValueError, match="have been rounded"):
+        jax.tree.map(lambda x: np.asarray(x, np.float32), posterior).mean(NEW[:3])
