@@ -11,7 +11,7 @@ from jax import Array
 from kmjax._runtime.limits import require_size
 from kmjax._runtime.precision import floats
 from kmjax._runtime.transforms import concrete
-from kmjax.kernel import Kernel
+from kmjax.kernel import OPERATORS, Kernel
 from kmjax.params.domains import NON_NEGATIVE, Mark, hyperparameter, unwrap
 from kmjax.params.printing import show
 from kmjax.plans import combined
@@ -136,3 +136,6 @@ def power(k: Kernel, exponent: Any) -> Kernel:
 
 
 add, multiply = Sum.of, Product.of
+
+
+OPERATORS.update({"+": add, "*": multiply, "/": divide, "**": power})

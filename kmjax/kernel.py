@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NoReturn, TypeVar
 
 import jax
@@ -22,6 +21,8 @@ from kmjax.plans.base import Plan, Traits, embed_pair
 from kmjax.plans.pairwise import Pairwise
 
 T = TypeVar("T")
+# `algebra.py` fills this in, since the kernels that the operators build derive from `Kernel`.
+OPERATORS: dict[str, Callable[[Any, Any], "Kernel"]] = {}
 # These belong to plans. On a kernel they would never be called.
 _PLAN_METHODS = "prepare", "embed", "block", "diagonal", "features", "profile", "log_profile"
 
@@ -72,25 +73,25 @@ class Kernel(HoldsCode):
         return Pairwise(self)
 
     def __add__(self, other: Any) -> "Kernel":
-        return _algebra().add(self, other)
+        return OPERATORS["+"](self, other)
 
     def __radd__(self, other: Any) -> "Kernel":
-        return self if type(other) is int and other == 0 else _algebra().add(other, self)
+        return self if type(other) is int and other == 0 else OPERATORS["+"](other, self)
 
     def __mul__(self, other: Any) -> "Kernel":
-        return _algebra().multiply(self, other)
+        return OPERATORS["*"](self, other)
 
     def __rmul__(self, other: Any) -> "Kernel":
-        return _algebra().multiply(other, self)
+        return OPERATORS["*"](other, self)
 
     def __truediv__(self, other: Any) -> "Kernel":
-        return _algebra().divide(self, other)
+        return OPERATORS["/"](self, other)
 
     def __rtruediv__(self, other: Any) -> "Kernel":
-        return _algebra().divide(other, self)
+        return OPERATORS["/"](other, self)
 
     def __pow__(self, exponent: Any) -> "Kernel":
-        return _algebra().power(self, exponent)
+        return OPERATORS["**"](self, exponent)
 
     def __sub__(self, other: Any = None) -> NoReturn:
         raise ValueError(
@@ -131,12 +132,6 @@ def _hide_functions(k: Kernel) -> None:
         if not field.metadata.get("static") and any(map(callable, jax.tree.leaves(value))):
             hidden = jax.tree.map(lambda x: Code(x) if callable(x) else x, value)
             object.__setattr__(k, field.name, hidden)
-
-
-def _algebra() -> ModuleType:
-    from kmjax import algebra  # Its classes derive from Kernel.
-
-    return algebra
 
 
 def as_kernel(k: Any) -> Kernel:

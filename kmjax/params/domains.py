@@ -19,6 +19,7 @@ from kmjax._runtime.transforms import concrete, detached
 from kmjax.data.fields import Unusable
 from kmjax.data.labels import require_unlabelled
 from kmjax.data.reading import to_array
+from kmjax.params.printing import call
 
 # The weights of a `Simplex` may miss a sum of 1 by this much, as they do after rounding to float32.
 _SUM_SLACK = 1e-5
@@ -91,9 +92,7 @@ class Mark(eqx.Module):
         check_concrete(self)
 
     def __repr__(self) -> str:
-        from kmjax.params.printing import show  # it knows the marks
-
-        return show(self)
+        return call(type(self).__name__, *(getattr(self, f.name) for f in dataclasses.fields(self)))
 
 
 class Positive(Mark):

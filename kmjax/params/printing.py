@@ -10,7 +10,6 @@ import numpy as np
 
 from kmjax._runtime.holding import Encoded, Function, Partial, Pinned, Static, is_key
 from kmjax.data.fields import holds_one_array
-from kmjax.params.domains import Mark
 
 _SHOWN = 16  # larger arrays appear as their shape
 
@@ -28,8 +27,6 @@ def show(x: Any) -> str:
         return call("partial", x.function, *x.args, **x.keywords)
     if isinstance(x, jax.tree_util.Partial):
         return call("Partial", x.func, *x.args, **x.keywords)
-    if isinstance(x, Mark):
-        return call(type(x).__name__, *(getattr(x, f.name) for f in dataclasses.fields(x)))
     if isinstance(x, eqx.Module) and type(x).__repr__ is eqx.Module.__repr__:
         ours = type(x).__module__.startswith("kmjax.")
         return construction(x) if ours else f"{type(x).__name__}(...)"
