@@ -69,7 +69,8 @@ def reduce_coordinates(
         # then does not vectorise and is 5 times slower. It does not fuse a matmul.
         transpose = functools.partial(jnp.inner, jnp.eye(dim), precision="highest")
     spread = [jnp.broadcast_to(param, dim) for param in params]
-    terms = _terms(term, *jax.tree.map(transpose, (A, B)), spread)
+    rows, columns = jax.tree.map(transpose, (A, B))
+    terms = _terms(term, rows, columns, spread)
     return functools.reduce(jnp.multiply if product else jnp.add, terms)
 
 

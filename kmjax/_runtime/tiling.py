@@ -70,7 +70,7 @@ def write_tiles(fn: Callable[[Any], Array], batch: Any, limit: int) -> Array:
     tiles = take(batch, starts[:, None] + np.arange(limit))
     like = jax.eval_shape(fn, take(tiles, 0))
 
-    def write(result: Array, tile: tuple[Any, Array]) -> tuple[Array, None]:
+    def write(result: Array, tile: tuple[Any, Any]) -> tuple[Array, None]:
         rows = jax.checkpoint(fn, prevent_cse=False)(tile[0])
         return jax.lax.dynamic_update_slice_in_dim(result, rows, tile[1], axis=0), None
 

@@ -189,8 +189,10 @@ def _whole(name: str, array: np.ndarray) -> jax.Array:
 def _leaf(archive: Archive, name: str, like: Any) -> Any:
     """The stored leaf, as the kind of number or array that `like` is."""
     array = _array(archive, name, like)
-    if is_key(like) or isinstance(like, np.ndarray | np.generic):
+    if is_key(like) or isinstance(like, np.ndarray):
         return array
+    if isinstance(like, np.generic):
+        return array[()]
     if not hasattr(like, "dtype"):
         return array.item()
     if array.dtype.kind != "f":

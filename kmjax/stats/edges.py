@@ -157,7 +157,7 @@ def _is_improper(line: _Line, heights: Array) -> Array:
 
 def _examine(line: _Line, sample: Array, is_tested: bool) -> tuple[list[_Flaw], Array]:
     """The flaws on a line in the order of `_MESSAGES`, and whether its density is improper."""
-    ladder = jnp.outer(jnp.array([-1, 1]), _LADDER)
+    ladder = jnp.array([-_LADDER, _LADDER])
     heights = line.heights(ladder.ravel()).reshape(ladder.shape)
     edges, ends, top = _edges(line, ladder, heights)
     at_edges = jnp.where(ends, jnp.exp(line.heights(edges) - top) * line.lengths(edges), 0)

@@ -44,7 +44,7 @@ def test_a_trained_kernel_is_restored_or_refused(build, restore, tmp_path):
     gradient = jax.grad(lambda k: km.gram(k, X).sum())(k)
     updates, state = optimizer.update(gradient, optimizer.init(k), k)
     k = optax.apply_updates(k, updates)
-    with_state = lambda k: jax.tree.map(jnp.asarray, (k, optimizer.init(k)))
+    with_state = lambda k: (k, optimizer.init(k))
     restored, _ = restore((k, state), with_state(build(2.0, 1)), tmp_path)
     assert_allclose(km.gram(restored, X), km.gram(k, X), 1e-6)
     with pytest.raises((ValueError, RuntimeError)) as error:
