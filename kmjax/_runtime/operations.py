@@ -13,6 +13,7 @@ import numpy as np
 from kmjax._runtime.checks import Check, checked, collect, report
 from kmjax._runtime.devices import run_on_mesh
 from kmjax._runtime.holding import Pinned, decode
+from kmjax._runtime.lapack import run_batches_in_turn
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.precision import (
     callers_type,
@@ -27,6 +28,8 @@ from kmjax._runtime.transforms import concrete
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+run_batches_in_turn()
 
 # The name of an operation in a trace starts with this.
 NAME_PREFIX = "kmjax_"
