@@ -69,3 +69,10 @@ def precision(request):
     wide = request.param == "float64"
     with jax.enable_x64(wide):
         yield lambda single, double: double if wide else single
+
+
+@pytest.fixture
+def usual_promotion():
+    """For a test whose own JAX code, or optax's, breaks the strict settings of one run in CI."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield

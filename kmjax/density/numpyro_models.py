@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from kmjax._runtime.holding import require_function
+from kmjax._runtime.transforms import usual_promotion
 from kmjax.data.batches import is_padded
 from kmjax.density.continuous import Continuous
 from kmjax.density.discrete import Finite
@@ -140,6 +141,7 @@ def _rows_of(point: Any, grouped: bool) -> tuple[Arguments, Arguments, Array | N
     return arguments, arguments | longer, masks[0] if masks else None
 
 
+@usual_promotion()
 def _log_density(model: Any, grouped: bool, theta: Any, point: Any) -> Array:
     if not isinstance(theta := unwrap(theta), Mapping):
         raise TypeError(f"theta must be a dict of the model's sites, got {type(theta).__name__}.")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from kmjax._runtime.transforms import usual_promotion
 from kmjax.fit.free import (
     MARGIN,
     map_trained,
@@ -42,11 +43,13 @@ def constrained(
     """
     inner = adapted(optimizer)
 
+    @usual_promotion()
     def init(params: Any) -> ConstrainedState:
         arrays = _arrays(params)
         free = eqx.filter_jit(to_free)(arrays)
         return ConstrainedState(free, _trained(arrays), _forget(inner.init(free), arrays))
 
+    @usual_promotion()
     def update(
         grads: Any, state: ConstrainedState, params: Any = None, **extra: Any
     ) -> tuple[Any, ConstrainedState]:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from kmjax._runtime.progress import progress_bar
 from kmjax._runtime.tiling import count
+from kmjax._runtime.transforms import usual_promotion
 from kmjax.data.batches import as_batch
 from kmjax.fit.curvature import FEW
 from kmjax.fit.descent import Descent, Newton
@@ -45,6 +46,7 @@ class Fit(NamedTuple):
     verdict: Verdict
 
 
+@usual_promotion()
 def fit(
     loss: Callable[..., Array],
     params: Any,

@@ -16,6 +16,7 @@ from kmjax._runtime.operations import operation_in
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import count, take
+from kmjax._runtime.transforms import usual_promotion
 from kmjax._tracing.programs import equations
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points, holds_nan
@@ -48,6 +49,7 @@ _NO_SCORE = (
 )
 
 
+@usual_promotion()
 def mle(
     log_density: LogDensity,
     theta: Any,

@@ -25,9 +25,9 @@ def points(n):
 def forward(theta, words, nudges=(0, 0, 0, 0)):
     """The logits, and the input of each matrix. Nudges are added to their outputs."""
     one_hot, h = jnp.eye(WORDS)[words], theta["table"][words] + nudges[1]
-    hidden = jnp.tanh(h @ theta["up"] + nudges[2] + theta["bias"])
+    hidden = jnp.tanh(h @ theta["up"] + nudges[2] + theta["bias"][None])
     gate = jnp.tanh(h @ theta["wide"] + nudges[3]).mean()
-    outputs = (hidden @ theta["down"] + nudges[0]) * jnp.arange(1, len(words) + 1)[:, None]
+    outputs = (hidden @ theta["down"] + nudges[0]) * jnp.arange(1.0, len(words) + 1)[:, None]
     return outputs.mean(axis=0) * (1 + gate), [hidden, one_hot, h, h]
 
 

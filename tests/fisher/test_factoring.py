@@ -107,6 +107,7 @@ def scores(shape, layer):
 
 
 @pytest.mark.parametrize("name", cases(FACTORED))
+@pytest.mark.usefixtures("usual_promotion")
 def test_the_factors_stand_for_the_gradient(name):
     record, S = scores(*FACTORED[name])
     assert isinstance(jax.eval_shape(record), Factored)
@@ -122,6 +123,7 @@ def test_any_other_use_of_a_weight_is_multiplied_out(name):
 
 @pytest.mark.parametrize("traffic", [-100, pytest.param(10**6, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", cases(["vector", "tied", "columns", "grouped", "experts"]))
+@pytest.mark.usefixtures("usual_promotion")
 def test_every_way_to_use_the_factors_gives_the_same(name, traffic, monkeypatch):
     # The cost of traffic steers every choice, and strips of four rows overlap.
     for module in "records", "pairs":

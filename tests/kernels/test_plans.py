@@ -88,6 +88,7 @@ def decayed(k):
         lambda theta: km.Fisher(functools.partial(jnp.where, X), theta, km.Known(np.eye(2))),
     ],
 )
+@pytest.mark.usefixtures("usual_promotion")
 def test_a_plain_optimiser_moves_only_theta(float32, build):
     moved = decayed(build(np.zeros(2)))
     assert len(jax.tree.leaves(moved)) == 1

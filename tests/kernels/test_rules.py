@@ -185,6 +185,7 @@ def test_select_keeps_fine_digits(float32):
     assert_allclose(km.gram(km.select(km.RBF(60), 0), points)[0, 1], np.exp(-0.5), rtol=1e-6)
 
 
+@pytest.mark.usefixtures("usual_promotion")
 def test_gradient_gram():
     k, Y = km.RBF([1, 2, 3]) * (km.Linear() + 1), X[:2] + 1
     plain = lambda s, t: jnp.exp(-jnp.square((s - t) / jnp.arange(1, 4)).sum() / 2) * (s @ t + 1)

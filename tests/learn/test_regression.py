@@ -17,7 +17,7 @@ X, NEW = rng.normal(size=(30, 2)), rng.normal(size=(2100, 2))
 y = np.sin(X[:, 0]) + 0.1 * rng.normal(size=30)
 NOISES = rng.uniform(0.05, 0.2, 30)
 ROUTES = {
-    "dense": (lambda a: km.RBF(jnp.array([1, 2]) * a), lambda a: kernels.RBF([a, 2 * a])),
+    "dense": (lambda a: km.RBF(jnp.array([1.0, 2.0]) * a), lambda a: kernels.RBF([a, 2 * a])),
     "features": (lambda a: km.Linear() + a**2, kernels.DotProduct),
 }
 
