@@ -11,9 +11,10 @@ from jax import Array
 
 from kmjax._integrate.refinement import Rule
 from kmjax._runtime.holding import Held, pin, release
-from kmjax._runtime.host import to_host
+from kmjax._runtime.host import is_local, to_host
 from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import count, take
+from kmjax._runtime.transforms import concrete
 from kmjax.data.batches import Batch, as_batch, match
 from kmjax.data.points import Points
 from kmjax.data.streams import Stream, survey
@@ -141,6 +142,14 @@ class Source(eqx.Module):
         """A source that treats a user's points as this one does, without its bulk data."""
         return self
 
+    def rounded_up(self) -> "Source":
+        """An equal source with one of 16 lengths to an octave, so that few programs serve."""
+        return self
+
+    def num_present(self) -> int:
+        """`num_points` without those of weight 0, or 0 if that takes a search."""
+        return self.num_points() or 0
+
     def example(self) -> Batch | None:
         """A batch of the source's own points, whose layout other points must match."""
         return None
@@ -210,10 +219,15 @@ class FromData(Source):
     def stand_in(self) -> Source:
         return self.on(take(to_host(self.batch), slice(1)))
 
-    def rounded_up(self) -> "FromData":
-        """An equal source with one of 16 lengths to an octave, so that few programs serve."""
+    def num_present(self) -> int:
+        weights = None if self.weights is None else concrete(release(self.weights))
+        present = self.total if weights is None else np.count_nonzero(weights)
+        return super().num_present() // self.total * int(present)
+
+    def rounded_up(self) -> Source:
         total = self.total
-        if not (more := -total % (1 << max(total.bit_length() - 5, 0))):
+        more = -total % (1 << max(total.bit_length() - 5, 0))
+        if not more or self.streamed is not None or not is_local(self.batch):
             return self
         counts = np.ones(total) if self.weights is None else to_host(release(self.weights))
         filled = jax.tree.map(lambda x: np.concatenate([x, x[:more]]), to_host(self.batch))

@@ -191,7 +191,7 @@ class ReadyFisher(WithHostPlan):
     def of(problem: Problem) -> "ReadyFisher":
         source, size = problem.source, problem.model.size
         is_exactly_inverted = problem.structure == "full" and not problem.damped
-        if is_exactly_inverted and source.is_random and (rows := source.num_points() or 0) < size:
+        if is_exactly_inverted and source.is_random and (rows := source.num_present()) < size:
             raise ValueError(
                 f"{type(source).__name__} has {rows} points for {size} parameters, so the "
                 "information is singular by chance and the kernel means nothing. Use more "

@@ -20,7 +20,7 @@ from kmjax._integrate.cheap import Doubt
 from kmjax._linalg.whitening import reciprocal
 from kmjax._runtime.checks import require
 from kmjax._runtime.holding import decode
-from kmjax._runtime.host import float64_on_host, has_values, is_local, is_untransformed, to_host
+from kmjax._runtime.host import float64_on_host, has_values, is_untransformed, to_host
 from kmjax._runtime.operations import float64_operation, operation_in
 from kmjax._runtime.precision import Wide, in_working_precision, is_single, with_all_digits
 from kmjax._runtime.transforms import branch, detached, is_traced, tangent_only
@@ -71,7 +71,8 @@ def _on_host(problem: Problem) -> Wide[Information] | None:
     builder = host_builder(problem) if has_values(problem, constant=problem.source) else None
     if builder is None:
         return None
-    with contextlib.suppress(Doubt):
+    # A log-density may close over a value that `vmap` traces, which shows only in its result.
+    with contextlib.suppress(Doubt, jax.errors.TracerArrayConversionError):
         return _by_portions(problem, builder, cheaply=True)
     # The derivatives of a model that is not smooth need the adaptive rule and `find_kink`.
     return None if is_traced(problem) else _by_portions(problem, builder, cheaply=False)
@@ -102,14 +103,8 @@ def _by_portions(problem: Problem, builder: Builder, cheaply: bool) -> Wide[Info
 
 
 def _compiled(problem: Problem) -> Wide[Information]:
-    source, is_small = problem.source, problem.model.size <= SMALL and problem.streamed is None
-    if (
-        isinstance(source, FromData)
-        and is_small
-        and is_untransformed()
-        and is_local(decode(source))
-    ):
-        problem = dataclasses.replace(problem, source=source.rounded_up())
+    if is_untransformed() and problem.model.size <= SMALL:
+        problem = dataclasses.replace(problem, source=problem.source.rounded_up())
     still = detached(problem)
     located = detached(still.source.locate(still.model))
     builder, float64 = choose_route(still, located)
@@ -123,11 +118,15 @@ def _compiled(problem: Problem) -> Wide[Information]:
     found, doubtful = quick = examine_by(builder)
     if (fallback := builder.fallback) is not None:
         found, _ = branch(doubtful, lambda: examine_by(fallback), lambda: quick)
-    # A log-density may close over traced values, which show only in the result.
-    if not is_traced((problem, found)):
+    if is_untransformed():
         return _settled(found)
-    if problem.streamed is not None:
-        streaming.require_concrete(found)
+    if not is_traced((problem, found)):
+        # A log-density may close over a value that `grad` traces, which shows only in its trace.
+        traced = jax.make_jaxpr(lambda: operation_in(float64, _examine)(still, located, builder))()
+        if not is_traced(traced.consts):
+            return _settled(found)
+        if problem.streamed is not None:
+            streaming.require_concrete(traced.consts)
     moved, kink = operation_in(float64, _move)(problem, located, builder, detached(found))
     return moved if kink is None else kink.guard(moved)
 

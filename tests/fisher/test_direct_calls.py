@@ -157,3 +157,21 @@ def test_nearby_numbers_of_points_share_the_programs_of_other_structures(float32
     x, weights = design(206), np.arange(206) % 3
     assert compiled == []
     assert_allclose(np.diag(found), weights * np.exp(x @ BETA) @ x**2 / weights.sum(), rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_gradient_in_theta_beside_a_value_that_the_log_density_closes_over(precision):
+    def entry(logit, gain):
+        coin = lambda logit, y: jax.nn.log_sigmoid((2 * y - 1) * gain * logit)
+        return km.gram(km.Fisher(coin, logit, km.Finite([0, 1])), [1])[0, 0]
+
+    odds, gains = np.exp(-0.6), jnp.array([2.0, 2.0])
+    assert_allclose(jax.grad(entry, (0, 1))(0.3, 2.0), [-2 * odds, -0.3 * odds], rtol=1e-5)
+    assert_allclose(jax.grad(entry, 1)(0.3, 2.0), -0.3 * odds, rtol=1e-5)
+    assert_allclose(jax.vmap(jax.grad(entry), (None, 0))(0.3, gains), -2 * odds, rtol=1e-5)
+
+
+def test_rows_of_weight_zero_are_not_counted_as_points():
+    source = km.Empirical((design(5), np.arange(5)), weights=[0, 0, 1, 0, 0])
+    with pytest.raises(ValueError, match="1 points for 2 parameters"):
+        km.information(km.Fisher(poisson, BETA, source))

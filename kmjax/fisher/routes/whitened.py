@@ -108,7 +108,10 @@ def scores_on_host(problem: Problem, X: Batch) -> tuple[Points, Any, Any] | None
     scorer, admitted = remembered(problem, programs)
     scorer = scorer.for_job(count(X))
     X, outside = scorer.by_tiles(admitted, X)
-    log_probs, S = scorer.scores(X)
+    try:
+        log_probs, S = scorer.scores(X)
+    except jax.errors.TracerArrayConversionError:
+        return None  # The log-density closes over a value that `vmap` traces.
     is_good = np.isfinite(log_probs).all() and np.isfinite(S).all() and not outside.any()
     return (X, log_probs, S) if is_good else None
 
