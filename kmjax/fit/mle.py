@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,6 +18,7 @@ from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import usual_promotion
 from kmjax._tracing.programs import equations
+from kmjax._tracing.traces import runs_in_float32
 from kmjax.data.batches import Batch
 from kmjax.data.points import Points, holds_nan
 from kmjax.data.weights import weighted_batch
@@ -94,20 +95,26 @@ class _Family(eqx.Module):
         return Model(unwrap(self.log_density), unwrap(hold(eqx.combine(arrays, self.rest))))
 
 
-def _points(family: _Family, X: Batch) -> Wide[tuple[Points, Array, bool]]:
-    points = family.model().points(X)
-    return Wide((points, holds_nan(points), _is_light(family, points)))
+class _Traits(NamedTuple):
+    """What the trace of a log-density says about it.
 
-
-def _is_light(family: _Family, points: Points) -> bool:
-    """Whether second derivatives of the log-density are quicker than differences of its scores.
-
-    They are where a point takes little work, and no loop, whose derivatives are slow to compile.
+    Attributes:
+        is_light: whether a point takes little work and no loop. Second derivatives are then quicker
+            than differences of the scores, to compile and to run.
+        is_single: whether it runs in float32 inside float64 work.
     """
+
+    is_light: bool
+    is_single: bool
+
+
+def _points(family: _Family, X: Batch) -> Wide[tuple[Points, Array, _Traits]]:
     model = family.model()
-    steps = equations(jax.make_jaxpr(model.log_prob)(take(points, 0)).jaxpr)
+    points = model.points(X)
+    steps = list(equations(jax.make_jaxpr(model.log_prob)(take(points, 0)).jaxpr))
     has_loop = any(step.primitive.name in ("scan", "while") for step in steps)
-    return rows_per_block(model, points) >= 2**8 and not has_loop
+    is_light = rows_per_block(model, points) >= 2**8 and not has_loop
+    return Wide((points, holds_nan(points), _Traits(is_light, runs_in_float32(steps))))
 
 
 def _tile_sums(family: _Family, rows: Array, points: Points, weights: Array) -> Wide[Array]:
@@ -159,8 +166,10 @@ class _Likelihood(Objective):
     def __init__(self, log_density: Held, space: Space, X: Batch, weights: np.ndarray):
         self.log_density, self.weights = log_density, weights
         super().__init__(space, in_float64=space.size <= FEW)
-        self.tiles, is_light = self._checked_tiles(X)
-        self.has_exact_hessian = self.in_float64 and is_light
+        self.tiles, traits = self._checked_tiles(X)
+        self.has_exact_hessian = self.in_float64 and bool(traits.is_light)
+        if traits.is_single:
+            self.epsilon = float(np.finfo(np.float32).eps)
 
     def start_from(self, arrays: Any) -> None:
         super().start_from(arrays)
@@ -175,8 +184,8 @@ class _Likelihood(Objective):
     def family(self) -> _Family:
         return _Family(self.log_density, self.operands, self.space.rest)
 
-    def _checked_tiles(self, X: Batch) -> tuple[list[tuple[Points, Array]], bool]:
-        """The points and the weights of each tile, and whether the log-density `_is_light`.
+    def _checked_tiles(self, X: Batch) -> tuple[list[tuple[Points, Array]], _Traits]:
+        """The points and the weights of each tile, and the traits of the log-density.
 
         Rows that only fill a tile up have weight 0.
         """
@@ -194,7 +203,7 @@ class _Likelihood(Objective):
             with jax.enable_x64(True):
                 tile = jax.device_put(tile)
             try:
-                points, has_nan, is_light = read(tile).value
+                points, has_nan, traits = read(tile).value
             except ValueError:
                 # The error must count its row in the whole sample.
                 whole(self.family, X)
@@ -205,7 +214,7 @@ class _Likelihood(Objective):
                     "fill it in. A model of missing values needs a mask beside the filled values."
                 )
             tiles.append((points, self.on_device(np.where(np.arange(size) < real, weights, 0))))
-        return tiles, bool(is_light)
+        return tiles, traits
 
     def _sums(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         rows = np.vstack([x, directions]).astype(self.dtype)

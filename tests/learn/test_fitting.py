@@ -240,6 +240,7 @@ def test_a_loss_that_needs_float32_means_the_same(kind, float32):
     np.testing.assert_allclose(jax.tree.leaves(result.params), [x.mean(), x.std()], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_frame_arrives_as_an_array_unless_the_loss_names_its_columns(float32):
     frame = pd.DataFrame({"one": np.ones(11), "year": np.arange(2010, 2021)})
     y = 2 * (frame.year - 2010) + np.random.default_rng(0).normal(size=11)

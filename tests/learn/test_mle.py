@@ -92,6 +92,18 @@ def test_a_long_series_is_one_point(series, float32):
     assert result.params[0] == pytest.approx(np.sum(y[:, 1:] * y[:, :-1]) / np.sum(y[:, :-1] ** 2))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_simulated_likelihood_keeps_its_float32_draws(seed, float32):
+    draw = lambda: jax.random.normal(jax.random.key(seed), (50,))
+    x = np.random.default_rng(seed).normal(3, 2, 300)
+    log_density = lambda p, x: norm.logpdf(x + draw().mean(), *p)
+    result = km.mle(log_density, (0.0, km.Positive(1.0)), x)
+    assert result.converged, result.reason
+    expected = x.mean() + draw().mean(), x.std()
+    np.testing.assert_allclose(km.unwrap(result.params), expected, atol=1e-3)
+
+
 @jax.custom_jvp
 def root_by_iteration(a):
     is_far = lambda r: jnp.abs(r * r - a) > 1e-14 * a
