@@ -1,7 +1,7 @@
 """Supports whose information has a formula, and so needs no nodes."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import jax
 from jax import Array
@@ -42,6 +42,9 @@ class ClosedForm(Support):
         raise NotImplementedError
 
     def place(self, f: Integrand, panels: int, hints: Array | None) -> Placement:
+        self.cells()
+
+    def cells(self) -> NoReturn:
         raise TypeError(
             f"{self!r} must be the whole support, or the whole response of a Conditional. It takes "
             "no part in a union, a product or a function of the covariate."

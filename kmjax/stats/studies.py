@@ -144,11 +144,12 @@ def _shared_weights(source: FromData, X: Any, weights: Any, who: str) -> tuple[A
     if source.streamed is not None or count(source.batch) != count(as_batch(X)):
         return weights, False
     own, own_weights = data_of(source)
+    shared = own_weights if weights is None else weights
     # Rows of weight 0 may hold anything, so both batches are read with the same weights.
-    X, shared = weighted_batch(X, own_weights if weights is None else weights)
+    X, known = weighted_batch(X, None if is_traced(shared) else shared)
     is_conditional = isinstance(source, Conditional)
     X = source.accept_covariates(X) if isinstance(source, Conditional) else source.accept(X)
-    is_same = _are_same(X, weighted_batch(own, shared)[0])
+    is_same = _are_same(X, weighted_batch(own, known)[0])
     is_missed = own_weights is None and not is_conditional
     if is_same is None and shared is not None and (weights is None or is_missed):
         raise ValueError(

@@ -99,7 +99,8 @@ def _labels(estimates: PyTree, names: Any, whole: str) -> tuple[str, ...]:
         _require_known(names, list(leaves))
     short, long = list[str](), list[str]()
     for path, leaf in leaves.items():
-        stem, given = ".".join(map(str, path)) or whole, _names_at(path, names)
+        stem = "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for key in path)
+        stem, given = stem[1:] if stem.startswith(".") else whole + stem, _names_at(path, names)
         indices = [", ".join(map(str, index)) for index in np.ndindex(leaf.shape)]
         own = (
             indices

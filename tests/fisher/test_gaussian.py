@@ -38,6 +38,8 @@ def formula(theta, t):
 
 def test_a_matrix_of_independent_coordinates(precision):
     normal = lambda t, x: stats.norm.logpdf(x, t[0], t[1]).sum()
+    with pytest.raises(TypeError, match="whole support"):
+        km.information(km.Fisher(normal, [0, 1], (km.Gaussian(2), km.Finite([0]))))
     k = km.Fisher(normal, [1e6, 2], km.Gaussian((3, 4)))
     assert_allclose(km.information(k), [[3, 0], [0, 6]], atol=precision(1e-6, 1e-9))
 

@@ -62,9 +62,9 @@ def test_the_observed_information_and_its_table():
 
 @slow
 def test_an_observed_kernel(precision, tmp_path):
-    X, y = (part.to_numpy() for part in spector())
+    X, y = spector()
     model = sm.Probit(y, X)
-    beta = model.fit(disp=0, tol=1e-13).params
+    beta = model.fit(disp=0, tol=1e-13).params.to_numpy()
     S, H = model.score_obs(beta), -model.hessian(beta) / len(y)
     k, tolerance = observed(probit, beta, (X, y)), precision(1e-5, 1e-10)
     assert_allclose(km.gram(k, (X, y)), S @ np.linalg.solve(H, S.T), atol=tolerance)
@@ -90,6 +90,8 @@ def test_under_transformations():
     assert_allclose(
         jax.vmap(error)(jnp.array([5.0, 5]), np.stack([y, -y])), [(5 / 8) ** 0.5, np.nan]
     )
+    weighted = lambda w: km.standard_errors(observed(poisson, 5.0, y), y, weights=w)
+    assert_allclose(jax.jit(weighted)(np.full(8, 4.0)), (5 / 32) ** 0.5, rtol=1e-6)
     robust = lambda y, groups: km.standard_errors(observed(poisson, 5.0, y), y, groups=groups)
     assert_allclose(jax.jit(robust)(y, np.arange(8) * 7), y.std() / 8**0.5, rtol=1e-6)
 
@@ -384,7 +386,7 @@ def test_what_would_give_a_wrong_number():
 
 
 @slow
-def test_another_number_of_points_compiles_nothing(caplog):
+def test_another_number_of_points_compiles_nothing(compilations):
     def errors(n):
         y = np.random.default_rng(n).poisson(5, n)
         k = observed(poisson, y.mean(), y)
@@ -392,6 +394,6 @@ def test_another_number_of_points_compiles_nothing(caplog):
         assert_allclose(np.square(found), [y.mean() / n, y.var() / n], rtol=1e-5)
 
     errors(100)
-    with jax.log_compiles():
+    with compilations() as found:
         errors(137)
-    assert "Compiling" not in caplog.text
+    assert not found
