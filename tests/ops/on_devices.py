@@ -98,22 +98,24 @@ if not sys.argv[1:]:
     close(km.gram(km.RBF(), 1.7e9 + v, mesh=mesh), km.gram(km.RBF(), v))
 
     # Inside a user's shard_map, each device has its own points, and they share the kernel.
-    own = lambda k, X: km.solve(k, X, X[:, 0], 0.1) + km.mmd(k, X, X[::-1] + 1)
+    def own(k, X):
+        return km.solve(k, X, X[:, 0], 0.1) + km.mmd(k, X, X[::-1] + 1)
+
+    def bound(k, X):
+        """Its function closes over a shared value, and is bound to one of the device's own."""
+        phi = functools.partial(lambda mean, x: x * mean * k.kernels[0].value, X.mean())
+        return km.diag(km.FeatureMap(phi), X)
+
     specs = {"in_specs": (jax.P(), jax.P("a")), "out_specs": jax.P("a")}
     automatic = jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
-    shared, points = jax.shard_map(own, mesh=automatic, **specs), X[:40].astype("f4")
-    by_hand = lambda k, X: jnp.concatenate([own(k, X[:20]), own(k, X[20:])])
-    close(shared(k, points), by_hand(k, points))
+    points = X[:40].astype("f4")
+    by_hand = lambda fn: lambda k, X: jnp.concatenate([fn(k, X[:20]), fn(k, X[20:])])
     slopes = lambda fn: jax.jit(jax.grad(lambda *xs: jnp.sum(fn(*xs) ** 2), (0, 1)))(k, points)
-    jax.tree.map(functools.partial(close, atol=0.01), slopes(shared), slopes(by_hand))
-    # A function may close over a value that differs between the devices.
-    own = lambda k, X: km.diag(km.FeatureMap(lambda x: x * X.mean() * k.kernels[0].value), X)
-    jax.tree.map(
-        functools.partial(close, atol=0.01),
-        slopes(jax.shard_map(own, mesh=automatic, **specs)),
-        slopes(by_hand),
-    )
+    for fn in own, bound:
+        shared = jax.shard_map(fn, mesh=automatic, **specs)
+        close(shared(k, points), by_hand(fn)(k, points))
+        jax.tree.map(functools.partial(close, atol=0.01), slopes(shared), slopes(by_hand(fn)))
     with jax.set_mesh(mesh):
         explicit = jax.jit(jax.shard_map(own, **specs))(k, jax.device_put(points, jax.P("a")))
-    close(explicit, by_hand(k, points))
+    close(explicit, by_hand(own)(k, points))
 print("agreed")
