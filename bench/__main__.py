@@ -22,6 +22,7 @@ PARTS = (
     "attribution",
     "classify",
     "estimates",
+    "mixed",
     "jobs",
     "tests",
     "families",

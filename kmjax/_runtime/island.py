@@ -59,7 +59,9 @@ def island(work: Callable[[], T]) -> T:
     # NumPy constants stay inside, as JAX would round them on their way in.
     inner = [None if isinstance(x, Array) else x for x in traced.consts]
     operands = [x for x in traced.consts if isinstance(x, Array)]
-    body = functools.partial(_run, traced.jaxpr, inner)
+    # The constants become arguments, or the steps would keep tracers alive beyond their trace.
+    steps = traced.jaxpr.replace(constvars=[], invars=traced.jaxpr.constvars)
+    body = functools.partial(_run, steps, inner)
     ordered = frozenset(x for x in traced.effects if type(x).__name__.startswith("Ordered"))
     outcome = _Outcome(tuple(traced.out_avals), ordered)
     results = _island_p.bind(*operands, body=body, outcome=outcome)
@@ -68,7 +70,7 @@ def island(work: Callable[[], T]) -> T:
 
 def _run(jaxpr: Any, inner: list[Any], *operands: Array) -> list[Array]:
     given = iter(operands)
-    return jax.core.eval_jaxpr(jaxpr, [next(given) if x is None else x for x in inner])
+    return jax.core.eval_jaxpr(jaxpr, [], *(next(given) if x is None else x for x in inner))
 
 
 def _of_some(body: Body, operands: Sequence[Any], chosen: list[int], wanted: list[int]) -> Body:

@@ -93,3 +93,10 @@ def test_a_users_backward_rule_has_full_precision(float32):
     assert_allclose(gradient(X), 2 * X)
     products = [line for line in gradient.lower(X).as_text().splitlines() if "dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
+
+
+def test_float64_work_keeps_no_tracer_alive():
+    X = np.arange(3.0)
+    diagonal = jax.jit(lambda scale: km.diag(km.FeatureMap(lambda x: scale * x), X))
+    with jax.checking_leaks():
+        assert_allclose(diagonal(2.0), 4 * X**2)
