@@ -21,7 +21,7 @@ from kmjax.data.streams import Stream, survey
 from kmjax.data.weights import weighted_batch
 from kmjax.density.model import Model
 from kmjax.density.scorer import Scorer
-from kmjax.params.domains import reference
+from kmjax.params.domains import REFERENCE
 
 # What `Source.locate` has found, which only the same source reads, or None if it took no search.
 Located = Wide[Any] | None
@@ -201,7 +201,7 @@ class FromData(Source):
     """A source with a batch of the user's. Of a stream it holds a sample, for checks and shapes."""
 
     streamed: Streamed | None = eqx.field(static=True)
-    weights: Held = reference()
+    weights: Held = eqx.field(metadata={"domain": REFERENCE})
 
     @property
     def batch(self) -> Batch:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -90,7 +89,7 @@ class Conditional(FromData):
         weights: how many times each covariate of a batch occurs.
     """
 
-    response: Support | ByRow | Sampled = eqx.field()
+    response: Support | ByRow | Sampled
     covariates: Held = reference()
 
     def __init__(self, covariates: Any, response: Any, weights: Any = None):
