@@ -14,23 +14,34 @@ plugins:
             merge_init_into_class: true
             members_order: alphabetical
 nav:
-  - index.md
-  - catalogue.md
-  - fisher.md
-  - estimates.md
-  - likelihood.md
-  - models.md
-  - networks.md
-  - learning.md
-  - prediction.md
-  - tests.md
-  - scale.md
-  - data.md
-  - precision.md
-  - saving.md
-  - stack.md
-  - performance.md
-  - accuracy.md
-  - coming-from.md
-  - design.md
-  - api.md
+  - Start:
+      - Getting started: index.md
+      - Coming from another library: coming-from.md
+  - Data:
+      - Arrays, frames and sequences: data.md
+  - Kernels:
+      - Rules and kernels: catalogue.md
+      - Likelihood kernels: likelihood.md
+  - Learning and prediction:
+      - Fitting: learning.md
+      - Prediction: prediction.md
+      - Scale and devices: scale.md
+      - Saving and loading: saving.md
+  - Fisher kernels:
+      - From a model to a kernel: fisher.md
+      - Latent variables and NumPyro: latent.md
+      - Ready models: models.md
+  - Applications:
+      - Estimates and standard errors: estimates.md
+      - Kernel tests: tests.md
+      - Networks and influence: networks.md
+      - Other tools and plots: stack.md
+  - Reference:
+      - API: api.md
+      - Precision, errors and compilation: precision.md
+      - Limits: limits.md
+      - Methods: methods.md
+      - The file format: format.md
+      - Accuracy: accuracy.md
+      - Performance: performance.md
+      - Design: design.md
