@@ -63,7 +63,9 @@ def spread_of(
         inverse, squares = study.inverse(who), None
     model = study.problem.model
     free = free_directions(model.freedoms, model.parameters)
-    values = Wide((jax.tree.map(with_all_digits, model.parameters), np.eye(model.size)))
+    values: Wide[tuple[PyTree, Any]] = Wide(
+        (jax.tree.map(with_all_digits, model.parameters), np.eye(model.size))
+    )
     if function is not None:
         values = _delta(theta_alone(model), function)
     return _spread(values, free, inverse, squares, study.total)

@@ -198,7 +198,7 @@ def _efficient(inverse: Inverse, choice: Choice) -> tuple[Array, Array]:
     return outer - known, dimension
 
 
-def span_of(inverse: Inverse, entries: Array) -> Array:
+def span_of(inverse: Inverse, entries: Any) -> Array:
     """The projection onto what the scores of these `entries` of theta span, once whitened."""
     unit, _, redundant = inverse.at_unit_diagonal()
     whole = _beyond_others(unit, redundant, entries | ~entries)

@@ -103,14 +103,14 @@ def information_of(
     metric, findings = _resolved(frame, second, detached(first), spans)
     whitener = Wide(metric.value.whitener)
     if problem.structure == "diagonal":
-        metric, rank = _diagonal(first, damping).value
+        kept, rank = _diagonal(first, damping).value
     else:
         moved = _moving(metric, first, damping) if is_traced((first, damping)) else metric
-        metric, rank = moved.value.settled(), findings.value.rank
+        kept, rank = moved.value.settled(), findings.value.rank
     # The checks are read on the host, and the rest must keep its digits in later programs.
     found = findings.value._replace(rank=rank, checks=())
-    metric, found = jax.tree.map(to_device, (metric, found))
-    return Wide(Information(metric, None, found._replace(checks=findings.value.checks))), whitener
+    kept, found = jax.tree.map(to_device, (kept, found))
+    return Wide(Information(kept, None, found._replace(checks=findings.value.checks))), whitener
 
 
 def _damped(moments: Moments, damping: Array | Relative | None) -> tuple[Array, Array]:
