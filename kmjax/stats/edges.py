@@ -22,8 +22,7 @@ from kmjax.plans.base import Embedding, Plan
 _STARTS = 4
 # The distances at which a line is probed, in units of the sample's spread along it.
 _LADDER = np.append(0, 2.0 ** np.arange(-6, 30))
-# The bisections that find an edge to the last digit, and those that tell a jump from a slope.
-_EDGE_STEPS, _JUMP_STEPS = 56, 28
+_BISECTIONS = 56
 # A log-density this far below that of the start is out of sight.
 _DEPTH = 30.0
 # A share p of the peak density at an edge adds about p^2 to a statistic whose noise is 1 / n. So p
@@ -78,9 +77,7 @@ class _Flaw(NamedTuple):
     sizes: Array
 
 
-def _bisect(
-    is_beyond: Callable[..., Array], steps: int, near: Array, far: Array
-) -> tuple[Array, Array]:
+def _bisect(is_beyond: Callable[..., Array], near: Array, far: Array) -> tuple[Array, Array]:
     """Narrow each span to the half in which `is_beyond(near, middle, far)` puts its target."""
 
     def halve(_: int, span: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -88,7 +85,7 @@ def _bisect(
         beyond = is_beyond(near, middle := (near + far) / 2, far)
         return jnp.where(beyond, middle, near), jnp.where(beyond, far, middle)
 
-    return jax.lax.fori_loop(0, steps, halve, (near, far))
+    return jax.lax.fori_loop(0, _BISECTIONS, halve, (near, far))
 
 
 def _edges(line: _Line, ladder: Array, heights: Array) -> tuple[Array, Array, Array]:
@@ -97,9 +94,7 @@ def _edges(line: _Line, ladder: Array, heights: Array) -> tuple[Array, Array, Ar
     in_sight = jnp.cumprod(heights > floor, axis=1) > 0
     last, ends = in_sight.sum(axis=1) - 1, ~in_sight[:, -1]
     spans = ladder[jnp.arange(2), last], ladder[jnp.arange(2), last + ends]
-    places, _ = _bisect(
-        lambda _near, middle, _far: line.heights(middle) > floor, _EDGE_STEPS, *spans
-    )
+    places, _ = _bisect(lambda _near, middle, _far: line.heights(middle) > floor, *spans)
     return places, ends, jnp.where(in_sight, heights, -jnp.inf).max()
 
 
@@ -121,7 +116,7 @@ def _jumps(line: _Line, sample: Array, top: Array) -> _Flaw:
 
     cells = jnp.argsort(-unexplained(grid))[:_SUSPECTS]
     is_beyond = lambda *t: jnp.argmax(unexplained(jnp.stack(t)), axis=0) == 1
-    near, far = _bisect(is_beyond, _JUMP_STEPS, grid[cells], grid[cells + 1])
+    near, far = _bisect(is_beyond, grid[cells], grid[cells + 1])
     sides = line.heights(jnp.concatenate([near, far])).reshape(2, -1)
     sides = jnp.exp(sides - jnp.maximum(top, sides.max(axis=0)))
     return _Flaw(near, jnp.abs(sides[0] - sides[1]) * line.lengths(near))
@@ -210,5 +205,5 @@ def require_identity(setting: Setting, X: Array, is_tested: bool) -> None:
     )
     for (places, sizes), message in zip(flaws, _MESSAGES, strict=False):
         worst = sizes.argmax()
-        place = jnp.round(places[worst], 9) + 0.0
+        place = jnp.where(jnp.abs(places[worst]) < 1e-12, 0, places[worst])
         require(sizes <= _HARMLESS_SHARE / math.sqrt(n), message, worst // len(starts), place)
