@@ -11,7 +11,7 @@ from kmjax.fisher.checks import Findings
 from kmjax.fisher.routes import dense, diagonal, iterated, known, kronecker, woodbury
 from kmjax.fisher.summing import Information
 
-# A new metric needs one entry here, and a row in docs/saving.md.
+# A new metric needs one entry here, and a row in docs/format.md.
 METRICS = {
     "diagonal": diagonal.DIAGONAL,
     "full": dense.FULL,

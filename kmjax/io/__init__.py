@@ -1,4 +1,4 @@
-"""Saving kernels and posteriors, in the format that docs/saving.md describes."""
+"""Saving kernels and posteriors, in the format that docs/format.md describes."""
 
 from kmjax.io.trees import load, save
 
