@@ -159,16 +159,13 @@ def _response(build: Build, theta: PyTree, x: tuple[Points, ...]) -> Any:
     return _inspect(build, lambda d: _scalar_support(d, shared), theta, x, abstract_x=True)
 
 
-def _for_arrays(build: Build, has_key: bool, distribution: Distribution) -> Support | None:
-    """The exact information of draws that are arrays, if there is one.
-
-    One without a formula may fail to converge, so a key chooses to sample it instead.
-    """
+def _for_arrays(build: Build, distribution: Distribution) -> Support | None:
+    """The exact information of draws that are arrays, if there is one."""
     base = unwrapped(distribution)[0]
     facts = build, kind_of(base), tuple(distribution.shape()), base.support.is_discrete
     if kind_of(base) in FAMILIES:
         return Formula(*facts)
-    return None if has_key or base.event_shape else Elementwise(*facts)
+    return None if base.event_shape else Elementwise(*facts)
 
 
 @operation
@@ -194,8 +191,8 @@ def read_distribution(
     if response is None:
         values = in_working_precision(unwrap(parameters(theta)))
         response = _response(build, values, x)
-        if response is None and num_samples is None:
-            read = functools.partial(_for_arrays, build, key is not None)
+        if response is None and key is None and num_samples is None:
+            read = functools.partial(_for_arrays, build)
             response = _inspect(build, read, values, x, abstract_x=True)
     if response is None:
         if key is None:

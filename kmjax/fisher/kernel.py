@@ -156,13 +156,12 @@ class Fisher(WithSetUp, Keeps16Bits):
         Args:
             build: gives the distribution.
             theta: its parameters.
-            key: seeds a sampled information.
+            key: samples the information of an array, also where it could be exact.
             covariates: a batch of x, for a regression model. `build(theta, x)` is then the
                 distribution of y, and the points are pairs `(x, y)`.
             support: that of an outcome, or a function of x for it, in place of the distribution's
                 own. A left- or right-censored distribution needs it, and is censored at its atoms.
-            num_samples: the number of draws: by default 10,000, or 100 for each covariate. If it is
-                given, the information of an array is sampled in any case.
+            num_samples: the number of draws: by default 10,000, or 100 for each covariate.
             options: `structure` and `damping`.
         """
         log_density, source = read_distribution(build, theta, key, covariates, support, num_samples)

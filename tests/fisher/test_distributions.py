@@ -52,6 +52,15 @@ def test_other_vectors_are_sampled():
     assert_allclose(km.information(k), np.diag([1, 0.25, 4, 1]) * 10 / 12, rtol=0.05)
 
 
+@pytest.mark.slow
+def test_a_key_samples_an_array_that_has_a_formula():
+    build = lambda mean: dist.Normal(mean, 2.0)
+    exact = km.information(from_distribution(build, np.zeros(2)))
+    sampled = km.information(from_distribution(build, np.zeros(2), jax.random.key(0)))
+    assert_allclose(exact, np.eye(2) / 4, atol=1e-12)
+    assert 1e-5 < np.abs(sampled - exact).max() < 0.02
+
+
 SCALES = np.array([0.2, 0.5, 0.9])
 
 
