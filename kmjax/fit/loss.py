@@ -130,7 +130,7 @@ class Loss(Objective):
         self._named = named
         # This also runs the checks of `_bare`, which cannot report from inside the loss.
         self._has_integers = bool(self.data) and has_integers(self._arrays(self.data))
-        is_single, is_all_single = self._run(_float32_use, np.zeros(self.space.size))
+        is_single, is_all_single = self._run(_float32_use, self.position(self.arrays))
         if is_single:
             self.epsilon = float(np.finfo(np.float32).eps)
         if is_all_single:
