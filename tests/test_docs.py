@@ -46,6 +46,6 @@ EXAMPLES = [name for name in km.__all__ if ">>>" in (getattr(km, name).__doc__ o
     "name", [pytest.param(x, marks=[] if x == "gram" else pytest.mark.slow) for x in EXAMPLES]
 )
 def test_docstring_example(float32, name):
-    names = {"jax": jax, "km": km, "np": np}
+    names = {"jax": jax, "jnp": jax.numpy, "km": km, "np": np}
     example = doctest.DocTestParser().get_doctest(getattr(km, name).__doc__, names, name, None, 0)
     assert doctest.DocTestRunner().run(example) == (0, len(example.examples))

@@ -83,7 +83,7 @@ class Whitened(Features):
         """
         problem = self.problem.value
         is_plain = not (problem.is_large or problem.centres_each_point or problem.model.is_16_bit)
-        is_concrete = is_plain and has_values(self, constant=(X, problem.source))
+        is_concrete = is_plain and has_values(decode(self), constant=(X, problem.source))
         if not (is_concrete and 0 < count(X) <= MOST_POINTS):
             return None
         if (scored := scores_on_host(problem, X)) is None:
