@@ -131,3 +131,13 @@ def test_weights_give_the_kernel_of_repeated_rows(float32, conditional, normaliz
 
     repeated = gram(np.repeat(wide, counts, axis=0), np.repeat(LABELS, counts))
     assert_allclose(gram(spoiled, LABELS, counts), repeated, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_counts_at_very_many_weighted_covariates():
+    rng = np.random.default_rng(0)
+    X, weights, beta = rng.normal(size=(20_001, 2)), rng.integers(3, size=20_001), [0.3, -0.2]
+    log_density = lambda beta, p: jax.scipy.stats.poisson.logpmf(p[1], jnp.exp(p[0] @ beta))
+    k = km.Fisher(log_density, np.array(beta), km.Conditional(X, km.Counts(), weights=weights))
+    expected = X.T * (weights * np.exp(X @ beta)) @ X / weights.sum()
+    assert_allclose(km.information(k), expected, rtol=1e-7)

@@ -48,6 +48,8 @@ from kmjax.params.printing import show
 
 # The most panels of the rule for one covariate.
 _PANELS = 80
+# For more covariates than this, a compiled sum over a short list of counts repays its wait.
+_MOST_COUNTED_ON_HOST = 2**14
 # A cheap rule has about this many nodes for each covariate.
 _CHEAP_NODES = 64
 # The host gives the adaptive rule this many covariates at a time, for each that runs side by side.
@@ -192,6 +194,9 @@ class Conditional(FromData):
             return self._adaptive_portions(model, response)
         if isinstance(response, ByRow):
             raise Doubt
+        is_long = isinstance(response, Counts) and self.total > _MOST_COUNTED_ON_HOST
+        if is_long and concrete(_list_length(self.rounded_up(), model)):
+            return None
         nodes = response.num_points() or _CHEAP_NODES
         scorer = Scorer(model, self.total * nodes)
         X = scorer.by_tiles(repeated(operation_in(True, _covariates), response, model), self.batch)
