@@ -21,7 +21,7 @@ def _side(name, side, size):
 def _run(name):
     job = JOBS[name]
     sides = {who: functools.partial(_side, name, i) for i, who in enumerate(("kmjax", job.peer))}
-    unchecked = (job.peer,) if job.tolerance is None else ()
+    unchecked = tuple(sides) if job.tolerance is None else ()
     options = {"tolerance": job.tolerance, "unchecked": unchecked}
     return [race(job.title.format(size), sides, size=size, **options) for size in job.sizes]
 
