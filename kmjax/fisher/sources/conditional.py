@@ -1,6 +1,6 @@
 """The information of a model of y given x."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -195,7 +195,7 @@ class Conditional(FromData):
         if isinstance(response, ByRow):
             raise Doubt
         is_long = isinstance(response, Counts) and self.total > _MOST_COUNTED_ON_HOST
-        if is_long and concrete(_list_length(self.rounded_up(), model)):
+        if is_long and concrete(_list_length(cast(Conditional, self.rounded_up()), model)):
             return None
         nodes = response.num_points() or _CHEAP_NODES
         scorer = Scorer(model, self.total * nodes)
