@@ -55,6 +55,11 @@ def is_local(tree: Any) -> bool:
     return current_mesh() is None and not any(map(is_spread, arrays))
 
 
+def is_direct_call(*trees: Any) -> bool:
+    """Whether the host can drive the work on these values."""
+    return is_untransformed() and is_local(trees)
+
+
 def has_values(tree: Any, constant: Any) -> bool:
     """Whether the host can read `tree`, in a direct call or under a `grad` that reaches it.
 
@@ -122,7 +127,7 @@ def remembered(tree: Any, work: Callable[[], T]) -> T:
     Under a transformation or on a mesh, the work is done afresh.
     """
     leaves = jax.tree.leaves(tree)
-    if not (is_untransformed() and is_local(leaves)):
+    if not is_direct_call(leaves):
         return work()
     # A tree is immutable, but a NumPy leaf may be the user's own, and be written to.
     contents = [x.tobytes() for x in leaves if isinstance(x, np.ndarray)]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from kmjax._runtime.holding import decode
-from kmjax._runtime.host import float64_on_host, is_local, is_untransformed
+from kmjax._runtime.host import float64_on_host, is_direct_call
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.precision import is_wide
 
@@ -33,7 +33,7 @@ def small_operation(fn: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not (is_untransformed() and is_local((args, kwargs))):
+        if not is_direct_call(args, kwargs):
             return compiled(*args, **kwargs)
         with float64_on_host():
             args, kwargs = jax.tree.map(on_host, decode((args, kwargs)))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from kmjax._runtime.checks import require, require_rows
-from kmjax._runtime.host import host_tiles, is_local, is_untransformed
+from kmjax._runtime.host import host_tiles, is_direct_call
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Wide, to_device
@@ -45,11 +45,6 @@ def weights_of(X: Batch, weights: Weights) -> Any:
 @small_operation
 def shares_of(weights: Wide[Any]) -> Wide[Any]:
     return Wide(weights.value / weights.value.sum())
-
-
-def is_direct_call(*trees: Any) -> bool:
-    """Whether the host can drive the work on these values, tile by tile."""
-    return is_untransformed() and is_local(trees)
 
 
 def over_tiles(fn: Callable[[Batch, Any], T], X: Batch, weights: Wide[Any], rows: int) -> list[T]:

@@ -16,6 +16,7 @@ from jax import Array
 
 from kmjax._runtime.checks import require
 from kmjax._runtime.precision import epsilon
+from kmjax._runtime.tiling import take
 from kmjax._runtime.transforms import detached
 from kmjax.plans.base import Embedding, Plan
 
@@ -139,7 +140,7 @@ def _is_improper(line: _Line, heights: Array) -> Array:
     def repeats() -> Array:
         base, t = line.setting.base, jnp.append(0, _FAR_PLACES)
         A = line.setting.embed(line.at(t))
-        own, across = base.diagonal(A), base.block(jax.tree.map(lambda x: x[:1], A), A)[0]
+        own, across = base.diagonal(A), base.block(take(A, slice(1)), A)[0]
         squares = (own[0] + own - 2 * across)[1:]
         found = line.heights(t[1:][squares.argmin(keepdims=True)])[0]
         is_level = jnp.abs(found - heights[0, 0]) <= 0.1 * jnp.ptp(heights) + 1e-6
