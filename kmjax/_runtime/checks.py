@@ -18,6 +18,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 from kmjax._runtime.island import island
+from kmjax._runtime.nodes import Node
 from kmjax._runtime.transforms import any_mapped, concrete, is_traced, nan_unless, usual_promotion
 
 P = ParamSpec("P")
@@ -25,7 +26,7 @@ T = TypeVar("T")
 Message = str | Callable[..., str]
 
 
-class Check(eqx.Module):
+class Check(Node):
     """One flag, and the message for its failure: a format string for `values`, or a function."""
 
     ok: Array

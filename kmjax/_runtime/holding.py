@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kmjax._runtime.nodes import Node
 from kmjax._runtime.precision import HoldsCode, as_leaf, float_type, holds_code, to_device
 from kmjax._runtime.snapshots import Snapshot
 
@@ -26,7 +27,7 @@ PyTree = Any
 Held = Any  # a tree that `hold` or `pin` has made
 
 
-class Static(eqx.Module):
+class Static(Node):
     """A leaf that is no array, such as a function, kept in the structure of the tree."""
 
     value: Any = eqx.field(static=True)

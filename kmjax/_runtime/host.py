@@ -8,7 +8,7 @@ NumPy. Code that takes its functions from `namespace` runs both there and under 
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -116,9 +116,16 @@ def host_tiles(batch: T, size: int) -> Iterator[tuple[T, int]]:
 
 def map_on_host(fn: Callable[[Any, int], T], batch: Any, size: int) -> T:
     """`fn(tile, real)` over the `host_tiles` of a batch that is not empty, joined in NumPy."""
-    parts, total = [fn(*tile) for tile in host_tiles(batch, size)], count(batch)
-    join = lambda *tiles: (tiles[0] if len(tiles) == 1 else np.concatenate(tiles))[:total]
-    return jax.tree.map(join, *to_host(parts))
+    total, joined = count(batch), None
+    for start, tile in zip(range(0, total, size), host_tiles(batch, size), strict=True):
+        found = jax.tree.map(lambda x, real=tile[1]: np.asarray(x)[:real], detached(fn(*tile)))
+        if total <= size:
+            return found
+        if joined is None:
+            joined = jax.tree.map(lambda x: np.empty((total, *x.shape[1:]), x.dtype), found)
+        for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(found), strict=True):
+            whole[start : start + size] = part
+    return cast(T, joined)
 
 
 def remembered(tree: Any, work: Callable[[], T]) -> T:

@@ -130,13 +130,9 @@ def repeated(compiled: Callable[..., T], *shared: Any) -> Callable[..., T]:
         arrays, structure = jax.tree.flatten(rest)
         if noted := known.setdefault((structure, *((x.shape, x.dtype) for x in arrays)), []):
             program, first = noted
-            own = zip(arrays, first[-len(arrays) :], strict=True)
+            kept, former = first[: -len(arrays)], first[-len(arrays) :]
             with occasion(0):
-                return _reported(
-                    *program(
-                        first[: -len(arrays)] + [x.astype(y.dtype, copy=False) for x, y in own]
-                    )
-                )
+                return _reported(*program(kept + list(map(_in_type_of, arrays, former))))
         token = _noted.set(found := list[Any]())
         try:
             result = compiled(*shared, *rest)
@@ -146,3 +142,7 @@ def repeated(compiled: Callable[..., T], *shared: Any) -> Callable[..., T]:
         return result
 
     return call
+
+
+def _in_type_of(x: Any, former: Any) -> Any:
+    return x if x.dtype == former.dtype else x.astype(former.dtype)

@@ -24,6 +24,7 @@ from jax.typing import ArrayLike
 from kmjax._runtime.checks import collect, report
 from kmjax._runtime.devices import default_device
 from kmjax._runtime.island import island, on_island
+from kmjax._runtime.nodes import Node
 from kmjax._runtime.transforms import is_traced
 
 P = ParamSpec("P")
@@ -32,6 +33,8 @@ T = TypeVar("T")
 USE_X64 = 'Turn on float64 with jax.config.update("jax_enable_x64", True)'
 # A hyperparameter with more entries than this is a weight matrix, which is bulk data.
 _FEW_ENTRIES = 2**16
+# On a CPU, JAX shares the memory of an array that starts at a multiple of this many bytes.
+_ALIGNMENT = 64
 
 
 def float_type() -> np.dtype:
@@ -71,7 +74,15 @@ def to_device(x: ArrayLike) -> Array:
     if isinstance(x, Array):
         return x
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        return jax.device_put(np.array(x))
+        return jax.device_put(_aligned_copy(np.asarray(x)))
+
+
+def _aligned_copy(x: np.ndarray) -> np.ndarray:
+    """A copy that the user cannot write to, and that JAX takes over without a second one."""
+    room = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(x.shape, x.dtype, room, -room.ctypes.data % _ALIGNMENT)
+    copy[...] = x
+    return copy
 
 
 def rounded_to(x: Array, dtype: Any) -> Array:
@@ -104,7 +115,7 @@ def with_all_digits(leaf: Any) -> Any:
     return to_device(np.asarray(leaf, np.float64))
 
 
-class Wide(eqx.Module, Generic[T]):
+class Wide(Node, Generic[T]):
     """An array, or a tree of them, that stays in float64 whatever the working precision.
 
     Compute with `value` only inside `in_float64`, or after `in_working_precision`.

@@ -9,31 +9,47 @@ it starts with empty slots, and starts again whenever it asks for a trace that i
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
 
 from kmjax._runtime.holding import Code, Static, Traces
+from kmjax._runtime.nodes import Node
 from kmjax._runtime.precision import HoldsCode, holds_code, with_all_digits
 from kmjax._runtime.transforms import is_traced
 
 T = TypeVar("T")
 
-# This is part of the key of every `jit`. Each trace of a function has a value of its own, so that
-# the jitted helpers and the loop bodies in it are traced afresh too.
+# This is part of the key of every `jit`. A trace of a function takes a value of its own in order
+# that the jitted helpers and the loop bodies in it are traced afresh too.
 occasion = jax.make_user_context(0)
 
 
 class Trace(NamedTuple):
     """A program, which equal traces share, and the constants to run it with.
 
-    If tracing fails, the error takes the place of the program, and is raised where that is called.
+    If tracing fails, a `Failure` takes the place of the program.
     """
 
     program: Any
     constants: tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """The program that raises an `error`.
+
+    An operation may try a call and go on without it. So errors that read alike count as equal,
+    or that operation would compile each time.
+    """
+
+    text: str
+    error: Exception = dataclasses.field(compare=False)
+
+    def __call__(self, *arguments: Any) -> NoReturn:
+        raise self.error
 
 
 class Signature(Hashable, Protocol):
@@ -62,7 +78,7 @@ class Source(NamedTuple):
             try:
                 found = signature.trace(self)
             except Exception as error:
-                return Trace(error, ())
+                return Trace(Failure(repr(error), error), ())
             # A traced value that the function closes over ends with its transformation.
             if not is_traced(found.constants):
                 self.traces.known[key] = found
@@ -76,7 +92,7 @@ class Source(NamedTuple):
         return jax.tree.map(fill, function, is_leaf=is_whole)
 
 
-class Slot(eqx.Module):
+class Slot(Node):
     """The traces of a function that the running operation has asked for so far.
 
     Attributes:

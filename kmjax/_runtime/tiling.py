@@ -64,14 +64,15 @@ def map_tiles(fn: Callable[[Any], T], batch: Any, limit: int) -> T:
 def write_tiles(fn: Callable[[Any], Array], batch: Any, limit: int) -> Array:
     """`map_tiles` for a result that is too large to copy. The last tile overlaps its neighbour."""
     total = count(batch)
-    if total <= limit:
-        return fn(batch)
+    if total <= limit or device_count() > 1:
+        return map_tiles(fn, batch, limit)
     starts = np.minimum(np.arange(0, total, limit), total - limit)
     tiles = take(batch, starts[:, None] + np.arange(limit))
     like = jax.eval_shape(fn, take(tiles, 0))
 
     def write(result: Array, tile: tuple[Any, Any]) -> tuple[Array, None]:
-        rows = jax.checkpoint(fn, prevent_cse=False)(tile[0])
+        # Work that XLA fuses into the write would run on only one core.
+        rows = jax.lax.optimization_barrier(jax.checkpoint(fn, prevent_cse=False)(tile[0]))
         return jax.lax.dynamic_update_slice_in_dim(result, rows, tile[1], axis=0), None
 
     return jax.lax.scan(write, jnp.zeros((total, *like.shape[1:]), like.dtype), (tiles, starts))[0]
@@ -125,4 +126,4 @@ def sum_tiles(fn: Callable[[Array, Array], T], like: T, total: int, limit: int) 
 def pairwise(fn: Callable[[Any, Any], Array], A: Any, B: Any) -> Array:
     """The matrix of `fn(a, b)` over two batches, never holding n x m points at once."""
     rows = jax.vmap(lambda a: jax.vmap(lambda b: fn(a, b))(B))
-    return map_tiles(rows, A, rows_per_tile(sum(leaf.size for leaf in jax.tree.leaves(B))))
+    return write_tiles(rows, A, rows_per_tile(sum(leaf.size for leaf in jax.tree.leaves(B))))

@@ -40,8 +40,6 @@ def apply(
     points = jax.tree.map(lambda x: with_flags(x) if is_padded(x) else x, points, is_leaf=is_padded)
     call = Call(*in_working_precision((shell, given), keep_16_bits=True), without_origins(points))
     program, constants = source.trace(Signature.of(call, _origins(points), sampler))
-    if isinstance(program, Exception):
-        raise program
     return program(constants, [x for x in jax.tree.leaves(call) if eqx.is_array(x)])
 
 

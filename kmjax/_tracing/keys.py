@@ -1,5 +1,6 @@
 """A key for what a traced program computes, so that equal traces share their compiled code."""
 
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,10 +11,12 @@ from jax import Array
 from jax.extend.core import Literal
 
 from kmjax._runtime.holding import is_key
-from kmjax._tracing.programs import bind, is_operation, opened
+from kmjax._tracing.programs import bind, file_within, is_operation, opened
 
 # The parameters that are data in a step with a derivative rule. The rest are new in each trace.
 _BESIDE_RULES = "call_jaxpr", "num_consts", "symbolic_zeros"
+# JAX gives the very same inner program at each call of a jitted function, so it is read only once.
+_readings: weakref.WeakKeyDictionary[Any, dict[bool, "Reading"]] = weakref.WeakKeyDictionary()
 
 
 class Reading:
@@ -25,11 +28,10 @@ class Reading:
         has_float32_rule: whether a derivative rule demands float32, or gives it for float64.
     """
 
-    def __init__(self, program: Any):
+    def __init__(self, program: Any, with_rules: bool = True):
         self.steps: list[Any] = []
         self.has_float32_rule = False
-        self._keys: dict[Any, Hashable] = {}
-        self.key = self._of_jaxpr(opened(program)[0], with_rules=True)
+        self.key = self._of_jaxpr(opened(program)[0], with_rules)
 
     def _of_jaxpr(self, jaxpr: Any, with_rules: bool) -> Hashable:
         inputs = [*jaxpr.constvars, *jaxpr.invars]
@@ -54,7 +56,11 @@ class Reading:
 
     def _of_rule(self, step: Any) -> Hashable:
         """JAX traces a derivative rule only when it is needed, so this takes a derivative."""
-        closed = step.params["num_consts"]
+        closed, rule = step.params["num_consts"], step.params.get("jvp_jaxpr_fun")
+        file = file_within(step.params["call_jaxpr"], "jax")
+        if rule and file and file == file_within(rule, "jax"):
+            # JAX's rule for a function of its own cannot change.
+            return rule.debug_info.func_src_info
 
         def derivative(*arrays: Array) -> Any:
             call = lambda *free: bind(step, [*arrays[:closed], *free])
@@ -76,11 +82,12 @@ class Reading:
 
     def _of_value(self, x: Any, with_rules: bool) -> Hashable:
         if hasattr(x, "eqns"):
-            if (x, with_rules) not in self._keys:
-                jaxpr, constants = opened(x)
-                key = self._of_jaxpr(jaxpr, with_rules), *map(_of_array, constants)
-                self._keys[x, with_rules] = key
-            return self._keys[x, with_rules]
+            if with_rules not in (known := _readings.setdefault(x, {})):
+                known[with_rules] = Reading(x, with_rules)
+            inner = known[with_rules]
+            self.steps += inner.steps
+            self.has_float32_rule |= inner.has_float32_rule
+            return inner.key, *map(_of_array, opened(x)[1])
         if isinstance(x, dict):
             return self._of_value(list(x.items()), with_rules)
         if isinstance(x, list | tuple):

@@ -1,6 +1,8 @@
 """Reading and running traced programs step by step."""
 
 import math
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -85,6 +87,13 @@ def bind(step: JaxprEqn, arrays: Sequence[Any], **changes: Any) -> list[Array]:
 def is_operation(step: JaxprEqn) -> bool:
     """Whether a step is an operation of kmjax or a held function, which has a key of its own."""
     return step.primitive.name == "jit" and step.params["name"].startswith(NAME_PREFIX)
+
+
+def file_within(program: Any, *packages: str) -> str | None:
+    """The file that defines the function behind an inner program, if one of `packages` has it."""
+    file = opened(program)[0].debug_info.func_filename
+    folders = tuple(os.path.join(sys.modules[name].__path__[0], "") for name in packages)
+    return file if file and file.startswith(folders) else None
 
 
 def carried_operands(scan: JaxprEqn) -> slice:

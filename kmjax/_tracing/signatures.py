@@ -1,6 +1,5 @@
 """A call of a user's function without its arrays, which is all that tracing it takes."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import jax
 
 from kmjax._runtime.holding import Function, Static, release
 from kmjax._runtime.island import on_island
-from kmjax._runtime.slots import Source, Trace, occasion
+from kmjax._runtime.slots import Source, Trace
 from kmjax._tracing.types import Tracing
 from kmjax.data.labels import require_unlabelled
 
@@ -17,7 +16,6 @@ _LABELLED = (
     "The result of a function goes by position, so its labels would be ignored. Put its entries "
     "in order, in which the keys of a dict are sorted, and drop the labels with .to_numpy()."
 )
-_occasions = itertools.count(1)
 
 
 class Call(NamedTuple):
@@ -63,7 +61,6 @@ class Signature(NamedTuple):
             on_island(is_island),
             jax.sharding.use_abstract_mesh(mesh),
             jax.default_matmul_precision("highest"),
-            occasion(next(_occasions)),
         ):
             return Tracing(fn, self.avals, self.origins, self.is_sampler).trace()
 

@@ -6,6 +6,7 @@ parameters take the parameters' type. And code that needs float32 keeps it in fl
 """
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,17 +16,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
+from jax.extend.core import jaxprs_in_params
 
 from kmjax._runtime.island import on_island
 from kmjax._runtime.precision import float_type, in_float32
-from kmjax._runtime.slots import Trace
+from kmjax._runtime.slots import Trace, occasion
 from kmjax._runtime.transforms import nan_unless
 from kmjax._tracing.keys import Reading
-from kmjax._tracing.programs import equations, is_operation
+from kmjax._tracing.programs import CALLS, equations, file_within, is_operation
 from kmjax._tracing.same_work import is_same_work
 from kmjax._tracing.traces import Traced, shared_trace
 
 Types = tuple[Any, ...]  # the type of each array of a call
+_occasions = itertools.count(1)
 
 
 class Tracing(NamedTuple):
@@ -37,27 +40,40 @@ class Tracing(NamedTuple):
     is_sampler: bool
 
     def trace(self) -> Trace:
+        """The trace, in which the jitted helpers and the loop bodies of a user are traced afresh.
+
+        Most functions have none, and reuse the traces that JAX keeps of its own functions, which
+        is several times quicker.
+        """
+        with occasion(0):
+            given = self._attempt(self._own_types())
+            if not isinstance(given, Exception) and _has_no_helpers(given[0].jaxpr):
+                return self._trace(given)
+        with occasion(next(_occasions)):
+            return self._trace(self._attempt(self._own_types()))
+
+    def _trace(self, given: Any) -> Trace:
         if not on_island.value:
-            return shared_trace(self._traced())
+            return shared_trace(self._traced(given))
         # An error that has nothing to do with float64 comes again below.
         with contextlib.suppress(TypeError):
-            wide = self._traced()
+            wide = self._traced(given)
             if not (_needs_float32(wide.reading, self.is_sampler) or self._differs(wide.program)):
                 return shared_trace(wide)
         with in_float32():
-            return shared_trace(self._traced(), in_float32=True)
+            return shared_trace(self._traced(self._attempt(self._own_types())), in_float32=True)
 
-    def _traced(self) -> Traced:
-        """The trace on the points' own types or, if it refuses those, on the parameters' type."""
+    def _traced(self, given: Any) -> Traced:
+        """The attempt on the points' own types or, if that is an error, on the parameters' type."""
         parameters = (x.dtype for x, y in zip(self.avals, self.origins, strict=True) if not y)
         halves = [x for x in parameters if _is_float(x) and x.itemsize == 2]
         real, own = halves[0] if halves else float_type(), self._own_types()
-        found = self._with_safe_numbers(own, real)
+        found = self._with_safe_numbers(given, own, real)
         if isinstance(error := found, Exception):
             matching = self._with(own, _is_float, real)
-            if matching == own or isinstance(
-                found := self._with_safe_numbers(matching, real), Exception
-            ):
+            if matching != own:
+                found = self._with_safe_numbers(self._attempt(matching), matching, real)
+            if isinstance(found, Exception):
                 raise _explained(error)
         program, structure = found
         self._require_same_meaning(program)
@@ -85,9 +101,8 @@ class Tracing(NamedTuple):
         pairs = zip(types, self.origins, strict=True)
         return tuple(dtype if origins and is_chosen(x) else x for x, origins in pairs)
 
-    def _with_safe_numbers(self, types: Types, real: Any) -> Any:
-        """`_attempt`, with whole numbers as floats or else longer, if the work stays the same."""
-        given = self._attempt(types)
+    def _with_safe_numbers(self, given: Any, types: Types, real: Any) -> Any:
+        """The `given` attempt, with whole numbers as floats or longer if the work is the same."""
         floated = self._with(types, lambda x: not _is_float(x), real)
         # `~` gives other values in a longer type, so only signed ones change without need.
         is_short = lambda x: x.kind in ("iub" if isinstance(given, Exception) else "i")
@@ -139,6 +154,18 @@ class Tracing(NamedTuple):
                         "type, or too large for 32 bits. Convert them first to the floats that "
                         "the function expects."
                     )
+
+
+def _has_no_helpers(jaxpr: Any) -> bool:
+    """Whether each program inside this one is a call of a function that JAX or kmjax defines."""
+    return all(
+        step.primitive.name in CALLS
+        and file_within(inner, "jax", "kmjax")
+        and _has_no_helpers(inner)
+        for step in jaxpr.eqns
+        if not is_operation(step)
+        for inner in jaxprs_in_params(step.params)
+    )
 
 
 def _calls_kmjax(program: Any) -> bool:

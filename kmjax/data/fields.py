@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from narwhals import Series
 
+from kmjax._runtime.nodes import Node
 from kmjax._runtime.precision import USE_X64, Wide, float_type, is_single, to_device
 from kmjax._runtime.tiling import count
 from kmjax.data.reading import Frame, Names, StrayEntry, column_values
@@ -25,7 +26,7 @@ class Unusable(eqx.Module):
     reason: str = eqx.field(static=True)
 
 
-class Retyped(eqx.Module):
+class Retyped(Node):
     """Numbers that may be held in another type than the one that they came in, their origin.
 
     A user's function may mean something else in that type. Numbers that were joined from batches

@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from kmjax._runtime.checks import checked, require_rows
 from kmjax._runtime.holding import Held, PyTree, decode, pin_function, release
+from kmjax._runtime.nodes import Node
 from kmjax._runtime.operations import operation_in
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Keeps16Bits, as_leaf, epsilon, floats, is_16_bit
@@ -55,7 +56,7 @@ def hold_theta(theta: Any) -> Held:
     return parameters(theta, lambda x: jnp.asarray(x) if is_16_bit(x) else as_leaf(x))
 
 
-class Model(Keeps16Bits):
+class Model(Node, Keeps16Bits):
     """A held log-density and a held theta without their marks, and the `freedoms` of those."""
 
     log_density: Held

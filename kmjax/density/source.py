@@ -12,6 +12,7 @@ from jax import Array
 from kmjax._integrate.refinement import Rule
 from kmjax._runtime.holding import Held, pin, release
 from kmjax._runtime.host import is_local, to_host
+from kmjax._runtime.nodes import Node
 from kmjax._runtime.precision import Wide
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import concrete
@@ -97,7 +98,7 @@ class Portions(NamedTuple):
     parts: Iterable[Measure]
 
 
-class Source(eqx.Module):
+class Source(Node):
     """The base of every choice of `information`."""
 
     def locate(self, model: Model) -> Located:

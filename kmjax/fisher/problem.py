@@ -8,6 +8,7 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
+from kmjax._runtime.nodes import Node
 from kmjax.density.model import SMALL, Model
 from kmjax.density.source import FromData, Source, Streamed
 from kmjax.params.domains import Domain, check_concrete, hyperparameter
@@ -26,7 +27,7 @@ class Relative(eqx.Module):
         return call("Relative", self.share)
 
 
-class Problem(eqx.Module):
+class Problem(Node):
     """A Fisher kernel without its marks. `given_damping` is None for none."""
 
     model: Model

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from kmjax._runtime.checks import require, require_rows
-from kmjax._runtime.host import host_tiles, is_direct_call
+from kmjax._runtime.host import float64_on_host, host_tiles, is_direct_call
 from kmjax._runtime.operations import float64_operation
 from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.precision import Wide, to_device
+from kmjax._runtime.precision import Wide
 from kmjax._runtime.small import small_operation
 from kmjax._runtime.tiling import count, map_tiles, take
 from kmjax._runtime.transforms import detached, is_traced, nan_unless
@@ -54,10 +54,11 @@ def over_tiles(fn: Callable[[Batch, Any], T], X: Batch, weights: Wide[Any], rows
     """
     if not is_direct_call(X, weights):
         return [fn(X, weights)]
-    return [
-        fn(jax.tree.map(to_device, tile), Wide(shares.value * (np.arange(rows) < real)))
-        for (tile, shares), real in host_tiles((X, weights), rows)
-    ]
+    with float64_on_host():
+        return [
+            fn(tile, Wide(shares.value * (np.arange(rows) < real)))
+            for (tile, shares), real in host_tiles((X, weights), rows)
+        ]
 
 
 def without_data(problem: Problem) -> Problem:

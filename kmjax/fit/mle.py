@@ -1,6 +1,5 @@
 """Maximum likelihood for a log-density and a sample."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from kmjax._runtime.holding import Held, hold
 from kmjax._runtime.host import host_tiles, tile_size
 from kmjax._runtime.operations import operation_in
 from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.precision import Wide
+from kmjax._runtime.precision import Wide, to_device
 from kmjax._runtime.tiling import count, take
 from kmjax._runtime.transforms import usual_promotion
 from kmjax._tracing.programs import equations
@@ -121,7 +120,7 @@ def _tile_sums(family: _Family, rows: Array, points: Points, weights: Array) -> 
     """The derivatives of the loss over one tile, at the position `rows[0]`.
 
     The first row of the result is the loss and its gradient. For each further one of the `rows`
-    it has the slope, and the Hessian times that row. A costly log-density takes its tile in
+    it has a 0, and the Hessian times that row. A costly log-density takes its tile in
     blocks, and stops after the last weight.
     """
     x, directions = rows[0], rows[1:]
@@ -129,11 +128,12 @@ def _tile_sums(family: _Family, rows: Array, points: Points, weights: Array) -> 
 
     def sums(points: Points, weights: Array) -> Array:
         loss = lambda x: -weights @ family.model(x).log_probs(points)
-        derivatives = lambda x: jnp.hstack(jax.value_and_grad(loss)(x))
         if not len(directions):
-            return derivatives(x)[None]
-        along = lambda direction: jax.jvp(derivatives, (x,), (direction,))
-        return jnp.vstack(jax.vmap(along, out_axes=(None, 0))(directions))
+            return jnp.hstack(jax.value_and_grad(loss)(x))[None]
+        gradient = lambda x: jax.value_and_grad(loss)(x)[::-1]
+        along = lambda direction: jax.jvp(gradient, (x,), (direction,), has_aux=True)
+        slope, changes, value = jax.vmap(along, out_axes=(None, 0, None))(directions)
+        return jnp.vstack([jnp.hstack([value, slope]), jnp.pad(changes, [(0, 0), (1, 0)])])
 
     if block >= min(len(weights), 2**10):
         return Wide(sums(points, weights))
@@ -196,12 +196,10 @@ class _Likelihood(Objective):
         read = (
             self.program(_points, self.family)
             if self.in_float64
-            else functools.partial(whole, self.family)
+            else lambda tile: whole(self.family, jax.tree.map(to_device, tile))
         )
         tiles: list[tuple[Points, Array]] = []
         for (tile, weights), real in host_tiles((X, self.weights), size):
-            with jax.enable_x64(True):
-                tile = jax.device_put(tile)
             try:
                 points, has_nan, traits = read(tile).value
             except ValueError:

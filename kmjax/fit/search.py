@@ -46,10 +46,11 @@ class Search:
         """A change of the loss so small that its measured curvature still holds."""
         return max(1e-10 * self.size, 10 * self.negligible)
 
-    def round_off(self, point: Point, shift: np.ndarray | None = None) -> float:
+    def round_off(self, point: Point, shift: np.ndarray | None = None, slight: float = 0) -> float:
         """The noise in the loss at `point`, from a tiny `shift`, by default in its last digits.
 
-        Noise shows on both sides of the point, and a jump of the loss on only one.
+        Noise shows on both sides of the point, and a jump of the loss on only one. A first measure
+        of at most `slight` is not repeated.
         """
         if shift is None:
             shift = self.objective.epsilon**0.8 * point.x * self.rng.normal(size=len(point.x))
@@ -59,7 +60,7 @@ class Search:
             return point.misfit(near) if near.finite else 0
 
         noise = misfit(1)
-        if noise > self.tolerance * self.size:
+        if noise > max(self.tolerance * self.size, slight):
             noise = min(max(noise, misfit(0.7)), max(misfit(-1), misfit(-0.7)))
         return max(noise, self.objective.epsilon * abs(point.loss))
 
@@ -73,7 +74,7 @@ class Search:
             return True
         units = self.objective.axes.units(other.x)
         shift = 1e-3 * np.clip(other.x - self.point.x, -units, units)
-        return change > 30 * self.round_off(other, shift)
+        return change > 30 * self.round_off(other, shift, slight=1e-6 * change)
 
     def move_to(self, lower: Point) -> None:
         """Take a lower point. The noise is taken to shrink as the loss does."""

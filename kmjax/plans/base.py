@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -14,6 +13,7 @@ from kmjax._linalg.arithmetic import Scaled, Separation
 from kmjax._linalg.distances import row_distances
 from kmjax._runtime.devices import map_devices
 from kmjax._runtime.limits import fits_in_memory
+from kmjax._runtime.nodes import Node
 from kmjax._runtime.policy import rows_held, rows_per_tile
 from kmjax._runtime.tiling import count, map_tiles, take, write_tiles
 from kmjax.data.batches import Batch
@@ -92,7 +92,7 @@ class Term(NamedTuple):
     B: Embedding
 
 
-class Plan(eqx.Module):
+class Plan(Node):
     """Arrays, and the code that turns them and two batches into the values of a kernel.
 
     A subclass defines `embed`, `block` and `traits`, and `features` if the traits promise them.

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.sparse import coo_array
 
 from kmjax._runtime.checks import report, require
 from kmjax._runtime.host import namespace
@@ -35,17 +36,17 @@ def group_codes(groups: Any, X: Any, rows: int) -> Any:
     if is_traced(labels):
         return jnp.unique(labels, return_inverse=True, size=rows)[1]
     require_same_index(X=X, groups=groups)
-    if series is None:
-        is_missing = (labels != labels) | np.equal(labels.astype(object), np.array(None))
-    else:
+    is_missing = labels != labels
+    if series is not None:
         is_missing = np.asarray(series.is_null()) | (labels.astype(str) == "nan")
+    elif labels.dtype == object:
+        is_missing |= np.equal(labels, np.array(None))
     if is_missing.any():
         raise ValueError(
             f"groups has no label at row {is_missing.argmax()}. Drop it, or fill it in."
         )
-    return np.unique(labels.astype(str) if labels.dtype == object else labels, return_inverse=True)[
-        1
-    ]
+    sortable = labels.astype(str) if labels.dtype == object else labels
+    return np.unique(sortable, return_inverse=True)[1]
 
 
 def sandwich(study: Study, codes: Any, lags: int | None) -> tuple[Wide[Inverse], Wide[Array]]:
@@ -58,22 +59,25 @@ def sandwich(study: Study, codes: Any, lags: int | None) -> tuple[Wide[Inverse],
     problem, rows = without_data(study.problem), study.sample()
     information = observed_information(problem, rows)
     report(information.value.findings.checks)
-    inverse, rows = inverse_of(problem, information), Wide(rows.value._replace(points=None))
-    _require_estimate(*detached((inverse, rows)))
+    inverse = inverse_of(problem, information)
+    white, squares = _whitened(inverse, Wide(rows.value._replace(points=None)))
     if lags:
-        return inverse, _over_lags(inverse, rows, _repeats(study, lags), int(lags))
-    return inverse, _over_groups(inverse, rows, codes)
+        return inverse, _over_lags(white, _repeats(study, lags), int(lags))
+    return inverse, squares if codes is None else _over_groups(white, codes)
 
 
 @small_operation
-def _require_estimate(inverse: Wide[Inverse], rows: Wide[Sample]) -> None:
-    """Fail unless the scores spread about a mean of 0."""
-    xp = namespace(rows.value.scores)
-    F, weights, rank = (
-        inverse.value.whiten(rows.value.scores),
-        rows.value.weights,
-        inverse.value.rank,
-    )
+def _whitened(inverse: Wide[Inverse], rows: Wide[Sample]) -> tuple[Wide[Sample], Wide[Array]]:
+    """The sample with its scores whitened, and the sum of their outer squares."""
+    F, weights = inverse.value.whiten(rows.value.scores), rows.value.weights
+    squares = weights * F.T @ F
+    _require_estimate(*detached((weights @ F, squares, weights, inverse.value.rank)))
+    return Wide(rows.value._replace(scores=F)), Wide(squares)
+
+
+def _require_estimate(total: Array, squares: Array, weights: Array, rank: Array) -> None:
+    """Fail unless scores with this `total` and these `squares` spread about a mean of 0."""
+    xp = namespace(squares)
     require(
         (weights > 0).sum() > rank,
         "The sandwich takes the spread of the scores over the points, so it needs more points than "
@@ -81,9 +85,8 @@ def _require_estimate(inverse: Wide[Inverse], rows: Wide[Sample]) -> None:
         (weights > 0).sum(),
         rank,
     )
-    total, squares = weights @ F, weights * F.T @ F
     # A parameter that fits one point exactly has scores that are all round-off.
-    ridge = 1e-3 * xp.trace(squares) / xp.maximum(rank, 1) + xp.finfo(F.dtype).tiny
+    ridge = 1e-3 * xp.trace(squares) / xp.maximum(rank, 1) + xp.finfo(squares.dtype).tiny
     distance = total @ xp.linalg.solve(squares + ridge * xp.eye(len(total)), total)
     require(
         ~(distance > xp.minimum(_MOST_MEAN_SHARE * weights.sum(), rank + 6 * xp.sqrt(rank) + 4)),
@@ -95,19 +98,18 @@ def _require_estimate(inverse: Wide[Inverse], rows: Wide[Sample]) -> None:
 
 
 @small_operation
-def _over_groups(inverse: Wide[Inverse], rows: Wide[Sample], codes: Array | None) -> Wide[Array]:
-    F, weights = inverse.value.whiten(rows.value.scores), rows.value.weights
-    if codes is None:
-        return Wide(weights * F.T @ F)
-    sums = _by_group(codes, namespace(F).column_stack([weights, weights[:, None] * F]))
-    require((sums[:, 0] > 0).sum() > 1, "groups puts all points in one group, which has no spread.")
-    return Wide(sums[:, 1:].T @ sums[:, 1:])
+def _over_groups(white: Wide[Sample], codes: Array) -> Wide[Array]:
+    _, F, weights = white.value
+    sizes = _sums_by_group(codes, weights, namespace(F).ones((len(F), 1)))
+    require((sizes > 0).sum() > 1, "groups puts all points in one group, which has no spread.")
+    sums = _sums_by_group(codes, weights, F)
+    return Wide(sums.T @ sums)
 
 
-def _by_group(codes: Any, rows: Any) -> Any:
+def _sums_by_group(codes: Any, weights: Any, rows: Any) -> Any:
     if namespace(rows) is np:
-        return np.column_stack([np.bincount(codes, column) for column in rows.T])
-    return jax.ops.segment_sum(rows, codes, len(rows))
+        return coo_array((weights, (codes, np.arange(len(codes))))) @ rows
+    return jax.ops.segment_sum(weights[:, None] * rows, codes, len(rows))
 
 
 def _repeats(study: Study, lags: int) -> np.ndarray:
@@ -122,9 +124,9 @@ def _repeats(study: Study, lags: int) -> np.ndarray:
 
 
 @small_operation
-def _over_lags(inverse: Wide[Inverse], rows: Wide[Sample], order: Any, lags: int) -> Wide[Array]:
+def _over_lags(white: Wide[Sample], order: Any, lags: int) -> Wide[Array]:
     """Bartlett's weight for two rows counts the windows of `lags + 1` rows that hold both."""
-    xp = namespace(F := inverse.value.whiten(rows.value.scores)[order])
+    xp = namespace(F := white.value.scores[order])
     running = xp.cumsum(xp.pad(F, [(lags + 1, lags), (0, 0)]), axis=0)
     sums = running[lags + 1 :] - running[: -lags - 1]
     return Wide(sums.T @ sums / (lags + 1))

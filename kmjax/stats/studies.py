@@ -115,6 +115,8 @@ def study_of(k: Kernel, X: Any, weights: Any, who: str, tested: Sequence[bool] =
     """
     problem = problem_of(fisher := fisher_in(k, who))
     model, source, is_own = problem.model, problem.source, False
+    if weights is None and getattr(source, "weights", None) is None:
+        X = as_batch(X)  # No row will be replaced, so the points are read only once.
     if isinstance(source, FromData):
         weights, is_own = _shared_weights(source, X, weights, who)
     X, weights = weighted_batch(X, weights)

@@ -199,6 +199,17 @@ def test_an_equal_function_compiles_nothing(compilations):
     assert not found
 
 
+def test_a_large_model_of_tokens_compiles_once(compilations):
+    # It refuses floats as tokens, so one of its traces is an error.
+    counts = lambda w, x: jnp.sum(w[x.values] * x.mask)
+    build = lambda: km.Fisher(counts, np.zeros(2000), km.Identity())
+    tokens = km.pad([[1, 1, 7], [7]])
+    km.gram(k := build(), tokens)
+    with compilations() as found:
+        assert_allclose([km.gram(k, tokens), km.gram(build(), tokens)], [[[5, 1], [1, 1]]] * 2)
+    assert not found
+
+
 def test_the_gradient_in_a_closed_over_value():
     total = lambda s: km.diag(km.FeatureMap(lambda x: s * x), X).sum()
     for transform in jax.grad, lambda fn: jax.jit(jax.grad(fn)):

@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar, NamedTuple
 
-import equinox as eqx
 from jax import Array
 
 from kmjax._runtime.checks import Check
+from kmjax._runtime.nodes import Node
 from kmjax._runtime.precision import callers_type
 from kmjax.density.model import Model
 from kmjax.fisher.problem import Problem
@@ -25,7 +25,7 @@ def most_lost() -> float:
     return MOST_LOST_IN_FLOAT32 if callers_type().itemsize == 4 else _MOST_LOST
 
 
-class Metric(eqx.Module):
+class Metric(Node):
     """`I + damping * identity`, ready to be inverted."""
 
     def whiten(self, S: Array) -> Array:
@@ -83,7 +83,7 @@ class Summary(NamedTuple):
     doubtful: Array
 
 
-class Builder(eqx.Module):
+class Builder(Node):
     """Sums tiles of weighted scores into a metric. Only `moving` carries derivatives.
 
     A builder has no arrays, so it is part of the structure of the compiled code.

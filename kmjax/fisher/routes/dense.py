@@ -151,8 +151,9 @@ class ByQR(_FullBuilder):
         """
         S, size, xp = tile.weighted, len(state), rows.xp
         if len(S) > (block := max(policy().qr_rows, 8 * size)):
-            S = xp.pad(S, [(0, -len(S) % block), (0, 0)]).reshape(-1, block, size)
-            S = stacked_root(xp.zeros_like(state), S).reshape(-1, size)
+            whole = len(S) - len(S) % block
+            roots = stacked_root(xp.zeros_like(state), S[:whole].reshape(-1, block, size))
+            S = xp.vstack([roots.reshape(-1, size), S[whole:]])
         return stacked_root(state, S)
 
     def trace(self, state: Array) -> Array:

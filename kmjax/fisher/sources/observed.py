@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from kmjax._runtime.checks import Check
-from kmjax._runtime.host import namespace
-from kmjax._runtime.operations import float64_operation
+from kmjax._runtime.host import namespace, tile_size
+from kmjax._runtime.operations import float64_operation, repeated
 from kmjax._runtime.policy import policy
 from kmjax._runtime.precision import Wide, to_device
 from kmjax._runtime.small import small_operation
@@ -58,21 +58,21 @@ def observed_information(problem: Problem, sample: Wide[Sample]) -> Wide[Informa
     """The observed information of a sample, whatever the source of the problem."""
     size, plain = problem.model.size, without_data(problem)
     point = jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), sample.value.points)
-    rows, together, _ = jax.eval_shape(lambda: _tile_shape(plain.model, Wide(point))).shape
+    points, shares = sample.value.points, shares_of(Wide(sample.value.weights))
+    most = tile_size(count(points), 1)
+    rows, together, _ = jax.eval_shape(lambda: _tile_shape(plain.model, Wide(point), most)).shape
     # Without a normaliser, each tile would repeat the work and the draws for the mean score.
-    rows = rows if problem.normalized else count(sample.value.points)
+    rows = rows if problem.normalized else count(points)
 
     def moments(
         plain: Problem, sample: Wide[Sample], basis: Wide[Array], step: Wide[Array]
     ) -> Wide[Moments]:
-        part = lambda X, shares: _curvature(plain, X, shares, basis, step, rows, together)
-        return summed(
-            over_tiles(part, Wide(sample.value.points), shares_of(Wide(sample.value.weights)), rows)
-        )
+        part = repeated(_curvature, plain, basis, step, rows, together)
+        return summed(over_tiles(part, Wide(sample.value.points), shares, rows))
 
     here, axes = Wide(to_device(np.zeros(size))), Wide(to_device(np.eye(size)))
-    first = _with_squares(moments(plain, sample, axes, here), sample, axes)
-    plain, sample = detached((plain, sample))
+    first = _with_squares(moments(plain, sample, axes, here), sample, None)
+    plain, sample, shares = detached((plain, sample, shares))
     along = lambda basis: _with_squares(moments(plain, sample, basis, here), sample, basis)
     # The scores of distinct points sum to 0, so it takes more of them than parameters to span all.
     spans = _has_more_points(sample, size)
@@ -89,7 +89,7 @@ def observed_information(problem: Problem, sample: Wide[Sample]) -> Wide[Informa
 
 
 @float64_operation
-def _tile_shape(model: Model, X: Wide[Points]) -> Array:
+def _tile_shape(model: Model, X: Wide[Points], most_rows: int) -> Array:
     """An empty array whose shape says how many points, and how many directions, to take at a time.
 
     They follow from the size of all that the log-density computes for one point and for two.
@@ -102,7 +102,7 @@ def _tile_shape(model: Model, X: Wide[Points]) -> Array:
 
     one, room = numbers(1), 4 * policy().tile_entries
     each = numbers(2) - one + model.size
-    rows = min(max(room // each, 1), policy().tile_rows)
+    rows = min(max(room // each, 1), most_rows)
     return jnp.zeros((rows, min(max(4 * room // (one + rows * each), 1), model.size), 0))
 
 
@@ -113,23 +113,23 @@ def _has_more_points(sample: Wide[Sample], size: int) -> Array:
 
 @small_operation
 def _with_squares(
-    moments: Wide[Moments], sample: Wide[Sample], basis: Wide[Array]
+    moments: Wide[Moments], sample: Wide[Sample], basis: Wide[Array] | None
 ) -> Wide[Moments]:
-    """The moments, with the mean square of the scores along the same basis."""
+    """The moments, with the mean square of the scores along the same basis, if any."""
     _, scores, weights = sample.value
-    scores = scores @ basis.value
+    scores = scores if basis is None else scores @ basis.value
     return Wide(moments.value._replace(squares=weights * scores.T @ scores / weights.sum()))
 
 
 @float64_operation
 def _curvature(
     problem: Problem,
-    X: Wide[Points],
-    shares: Wide[Array],
     basis: Wide[Array],
     step: Wide[Array],
     rows: int,
     together: int,
+    X: Wide[Points],
+    shares: Wide[Array],
 ) -> Wide[Moments]:
     """Some points' part of the mean Hessian and score along a `basis`, a `step` away from theta."""
     model, B = problem.model, basis.value
