@@ -9,10 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve, solve_triangular
 
+from kmjax._runtime.policy import policy
 from kmjax._runtime.transforms import full_precision
 
 _BLOCKS = 8
 _SMALLEST_BLOCK = 256
+# With fewer columns than this, a solve only waits for the factor to be read.
+_MANY_COLUMNS = 32
 
 
 def factor(A: Array) -> Array:
@@ -25,6 +28,20 @@ def solve(A: Array, L: Array, b: Array) -> Array:
     """`A^-1 b`."""
     by_factor = lambda _, b: cho_solve((L, True), b)
     return jax.lax.custom_linear_solve(lambda x: A @ x, b, by_factor, symmetric=True)
+
+
+def forward(L: Array, B: Array) -> Array:
+    """`L^-1 B`, also for stacks. On a CPU, matmuls do most of the work, as they use every core."""
+    n = L.shape[-1]
+    size = max(-(-n // _BLOCKS), _SMALLEST_BLOCK) if policy().steers_compiler else n
+    if B.shape[-1] < _MANY_COLUMNS or n < 4 * size:
+        return solve_triangular(L, B, lower=True)
+    done = B[..., :0, :]
+    for start in range(0, n, size):
+        new = slice(start, start + size)
+        rest = B[..., new, :] - L[..., new, :start] @ done
+        done = jnp.concatenate([done, solve_triangular(L[..., new, new], rest, lower=True)], -2)
+    return done
 
 
 @jax.custom_jvp

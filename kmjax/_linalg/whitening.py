@@ -36,7 +36,8 @@ def stacked_root(R: Array, S: Array) -> Array:
     floor, which is far below the round-off of its column.
     """
     xp = namespace(S)
-    floor = xp.finfo(S.dtype).eps ** 2 * abs(S).max(axis=-2, keepdims=True)
+    # A product sums down the columns several times sooner than a reduction finds their maxima.
+    floor = xp.full((1, S.shape[-2]), xp.finfo(S.dtype).eps ** 2, S.dtype) @ abs(S)
     R = xp.where(xp.eye(len(R), dtype=bool) & (abs(R) < floor), floor, R)
     return xp.linalg.qr(xp.concatenate([R, S], axis=-2), mode="r")
 

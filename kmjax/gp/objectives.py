@@ -19,9 +19,9 @@ from kmjax.gp.observations import (
     targets,
     with_masks_applied,
 )
-from kmjax.gp.systems import embed_finite, tiled_gram
+from kmjax.gp.systems import embed_finite
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans, on_plans
-from kmjax.ops.products import feature_count
+from kmjax.ops.gram_sums import Gram
 from kmjax.plans.base import Plan
 
 
@@ -94,16 +94,17 @@ def _alignment(plan: Plan, X: Batch, y: Batch) -> Array:
     y = _centred(columns(targets(y, X)))
     require(_largest(y) > 0, "y is constant, so its alignment with a kernel is not defined.")
     y /= _largest(y)
-    A = embed_finite(plan, X)
-    thin = feature_count(plan, A) < len(y)
-    raw = plan.features(A) if thin else tiled_gram(plan, A)
-    M = _centred(raw) if thin else _centred(_centred(raw).T)
-    floor = 0 if thin else 100 * epsilon() * _largest(raw)
+    raw = Gram.of(plan, X, "X")
+    # No entry of a Gram matrix is larger than the largest on its diagonal.
+    size = _largest((K := raw.centred()).diagonal)
     require(
-        _largest(M) > floor,
+        size > (100 * epsilon() * _largest(raw.diagonal) if K.mean is None else 0),
         "The kernel is constant on these points, up to round-off, so its alignment is not "
         "defined. Is a lengthscale far too long?",
     )
-    M /= _largest(M)
-    overlap = jnp.sum((M.T @ y) ** 2) if thin else jnp.sum(y * (M @ y))
-    return overlap / (jnp.linalg.norm(M.T @ M if thin else M) * jnp.linalg.norm(y.T @ y))
+    if K.mean is None:
+        term = lambda tile, rows, columns: jnp.vdot(tile, K.tile(rows, columns) / size)
+        (squares,) = K.sum_over_tiles(term, 1) / size
+    else:
+        squares = jnp.sum((K.cross_products(K, jnp.arange(len(y))) / size) ** 2)
+    return K.quadratic(y / size**0.5).sum() / (squares**0.5 * jnp.linalg.norm(y.T @ y))

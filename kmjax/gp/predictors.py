@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve, solve_triangular
 
+from kmjax._linalg import cholesky
 from kmjax._linalg.roots import symmetric_root
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.tiling import count
@@ -107,7 +108,7 @@ class Gain(eqx.Module):
         `cross` is the (n, rows) kernel. The results have shapes (g, n, rows) and (g, r n, rows).
         """
         scaled = cross[None] if self.scale is None else self.scale[:, :, None] * cross
-        explained = solve_triangular(self.factor, scaled, lower=True)
+        explained = cholesky.forward(self.factor, scaled)
         if (V := self.loadings) is None or (N := self.coupling) is None:
             return explained, explained[:, :0]
         solved = solve_triangular(self.factor, explained, lower=True, trans=1)

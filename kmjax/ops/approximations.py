@@ -18,7 +18,7 @@ from kmjax._runtime.holding import Held, pin, release, require_key
 from kmjax._runtime.limits import positive_integer, require_memory, require_size
 from kmjax._runtime.policy import rows_per_tile
 from kmjax._runtime.precision import Wide, callers_type, epsilon, in_working_precision
-from kmjax._runtime.tiling import count, map_tiles, take
+from kmjax._runtime.tiling import count, take, write_tiles
 from kmjax.data.batches import Batch, as_batch, match
 from kmjax.data.points import vectors
 from kmjax.kernel import Kernel, WithSetUp, as_kernel, on_float64_plans, on_plans, set_up
@@ -151,7 +151,7 @@ class OnLandmarks(Features):
         require_memory(shape, "The matrix of features", "Lower the rank, or use fewer points.")
         A, Z = self.inner.embed(match(X, self.landmarks)), self.inner.embed(self.landmarks)
         tile = lambda A: self.inner.block(A, Z) @ self.whitener
-        return map_tiles(tile, A, rows_per_tile(len(self.whitener)))
+        return write_tiles(tile, A, rows_per_tile(len(self.whitener)))
 
 
 def exact_plan(plan: Plan) -> Plan:

@@ -14,8 +14,9 @@ from kmjax._runtime.checks import checked
 from kmjax._runtime.devices import gathered, spread_over
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.operations import operation
-from kmjax._runtime.precision import float_type
-from kmjax._runtime.tiling import count, has_symbolic_count, map_any_count, take
+from kmjax._runtime.policy import rows_per_tile
+from kmjax._runtime.precision import callers_type, float_type
+from kmjax._runtime.tiling import count, has_symbolic_count, map_any_count, take, write_tiles
 from kmjax._runtime.transforms import safe_sqrt
 from kmjax.data.batches import Batch, as_batch, as_batches
 from kmjax.data.streams import Stream, gather
@@ -93,7 +94,7 @@ def distance(k: Kernel, X: Any, Y: Any = None) -> Array:
 
     It is computed in float64, since the features of near points share most of their digits.
     """
-    return _distance(as_kernel(k), *dense_batches(X, Y, copies=3))
+    return _distance(as_kernel(k), *dense_batches(X, Y))
 
 
 def dense_batches(X: Any, Y: Any, copies: int = 1) -> tuple[Batch, Batch | None]:
@@ -129,5 +130,12 @@ def _features(plan: Plan, X: Batch) -> Array:
 
 @on_float64_plans
 def _distance(plan: Plan, X: Batch, Y: Batch | None) -> Array:
-    squares = plan.squared_distances(*embed_pair(plan, X, Y))
-    return safe_sqrt(squares * (1 - jnp.eye(len(squares))) if Y is None else squares)
+    A, B = embed_pair(plan, X, Y)
+
+    def tile(rows: Array) -> Array:
+        squares = plan.squared_distances(take(A, rows), B)
+        if Y is None:
+            squares *= rows[:, None] != jnp.arange(count(B))
+        return safe_sqrt(squares).astype(callers_type())
+
+    return write_tiles(tile, jnp.arange(count(A)), rows_per_tile(count(B)))

@@ -120,15 +120,16 @@ def _candidates(keys: Array, length: np.int32, sign: int, top: int) -> tuple[Arr
     """
     total, queries = keys.shape
     size = max(math.isqrt(total // top), 1)
-    signed = lambda keys, rows: jnp.where(rows < length, sign * keys, -jnp.inf)
-    whole = total - total % size
-    rows = jnp.arange(whole).reshape(-1, size, 1)
-    maxima = signed(keys[:whole].reshape(-1, size, queries), rows).max(axis=1).T
-    runs = _places_of_best(maxima, min(top, len(rows)))
-    rows = (jnp.sort(runs)[:, :, None] * size + jnp.arange(size)).reshape(queries, -1)
-    left_over = jnp.broadcast_to(jnp.arange(whole, total), (queries, total - whole))
-    rows = jnp.hstack([rows, left_over])
-    return signed(keys[rows, jnp.arange(queries)[:, None]], rows), rows
+    runs = keys[: total - total % size].reshape(-1, size, queries)
+    maxima = runs.max(axis=1) if sign > 0 else -runs.min(axis=1)
+    whole = length // size
+    maxima = jnp.where(jnp.arange(len(runs)) < whole, maxima.T, -jnp.inf)
+    best = jnp.sort(_places_of_best(maxima, min(top, len(runs))))
+    # The run in which the real rows end is always kept, and so must not come twice.
+    best = jnp.hstack([jnp.where(best < whole, best, len(runs) + 1), jnp.full((queries, 1), whole)])
+    rows = (best[:, :, None] * size + jnp.arange(size)).reshape(queries, -1)
+    found = keys[jnp.minimum(rows, total - 1), jnp.arange(queries)[:, None]]
+    return jnp.where(rows < length, sign * found, -jnp.inf), rows
 
 
 @on_plans

@@ -30,8 +30,11 @@ def parts_of(X: Stream | Batch, label: str, rows: float = math.inf) -> Iterator[
     else:
         rows = math.ceil(total / math.ceil(total / rows))
         for start in range(0, total, rows):
-            indices = np.minimum(start + np.arange(rows), total - 1)
-            yield Part(take(X, indices), start, min(rows, total - start))
+            if start + rows <= total:
+                yield Part(take(X, slice(start, start + rows)), start, rows)
+            else:
+                filled = np.minimum(start + np.arange(rows), total - 1)
+                yield Part(take(X, filled), start, total - start)
 
 
 def blocks(

@@ -43,7 +43,7 @@ def _extend(
     def step(now: Pivoted) -> Pivoted:
         factor, pivots, left, i = now
         pivot = jnp.argmax(left)
-        row = plan.block(take(A, pivot[None]), A)[0] - factor[:, pivot] @ factor
+        row = plan.block(take(A, pivot[None]), A)[0] - jnp.sum(factor[:, pivot, None] * factor, 0)
         is_alive = left[pivot] > 16 * epsilon() * diagonal[pivot]
         row = row.at[pivot].set(left[pivot]) * safe_rsqrt(jnp.where(is_alive, left[pivot], 0))
         left = (left - row**2).at[pivot].set(-jnp.inf)
@@ -61,11 +61,13 @@ def _extend_by_block(
     long as it has more left than any other point had.
     """
     factor, pivots, left, start = state
-    values, shortlist = jax.lax.top_k(left, len(left) // _POINTS_PER_CANDIDATE)
-    shortlist = jnp.sort(shortlist)
+    # A selection is quick only in float32, which keeps the order near the top for these keys.
+    keys = ((left - left.max()) / abs(left.max()).clip(1e-30)).astype(jnp.float32)
+    shortlist = jnp.sort(jax.lax.top_k(keys, len(left) // _POINTS_PER_CANDIDATE)[1])
+    rival = left.at[shortlist].set(-jnp.inf).max()
     short = Pivoted(factor[:, shortlist], pivots, left[shortlist], start)
     stop = jnp.minimum(start + _BLOCK, end)
-    short = _extend(plan, take(A, shortlist), diagonal[shortlist], short, stop, values.min())
+    short = _extend(plan, take(A, shortlist), diagonal[shortlist], short, stop, rival)
 
     block = lambda rows: jax.lax.dynamic_slice_in_dim(rows, start, _BLOCK)
     is_new = jnp.arange(_BLOCK) < short.done - start

@@ -35,7 +35,8 @@ def _sketch(bits: Array, number: int, F: Array) -> Array:
     F = jnp.pad(F, [(0, 0), (0, strips * number - F.shape[1])])
     if strips <= 1:
         return jnp.pad(F, [(0, 0), (0, number - F.shape[1])])
-    F, total = F.T.reshape(strips, number, len(F)), jnp.zeros(())
+    # XLA would otherwise fuse the transpose into each gather, which then reads no whole rows.
+    F, total = jax.lax.optimization_barrier(F.T.reshape(strips, number, len(F))), jnp.zeros(())
     for copy in range(_COPIES):
         signs = jnp.where((bits[:, :number] >> copy) & 1, 1.0, -1.0)
         places = (jnp.arange(number) + (bits[:, number + copy, None] % number).astype(int)) % number

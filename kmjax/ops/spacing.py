@@ -1,22 +1,27 @@
 """The typical distance between points."""
 
+import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from kmjax._linalg.distances import difference
+from kmjax._linalg.distances import Coordinates, difference
 from kmjax._linalg.special import polar
 from kmjax._runtime.checks import require, require_finite
 from kmjax._runtime.operations import operation
-from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.tiling import count, map_tiles, take
+from kmjax._runtime.policy import policy
+from kmjax._runtime.tiling import count, map_each, take
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.points import coordinates
 
 # These are all the pairs of 2,048 points. As many random ones find the median to about 0.1%.
 _MOST_PAIRS = 2**21
+# Random pairs are made from points with up to so many coordinates in all, or from so many points.
+_MOST_ENTRIES, _LEAST_POINTS = 2**23, 4096
 
 
 def median_distance(X: Any) -> Array:
@@ -30,23 +35,49 @@ def median_distance(X: Any) -> Array:
     return _median_distance(X)
 
 
-def _pairs(n: int) -> tuple[Array, Array]:
-    """The indices of all pairs of `n` points, or of random ones if those are too many."""
-    if (total := n * (n - 1) // 2) <= _MOST_PAIRS:
-        gap, first = jnp.divmod(jnp.arange(total), n)
-    else:
-        draws = jax.random.bits(jax.random.key(0), (2, _MOST_PAIRS), jnp.uint32)
-        gap, first = draws[0] % (n - 1), draws[1] % n
-    return first, (first + gap + 1) % n
+def _distances(A: Coordinates) -> Array:
+    """The distances of all pairs of points, or of random ones if those are too many.
+
+    The points stand in a circle, and each meets those that follow it.
+    """
+    n = count(A)
+    if (total := n * (n - 1) // 2) > _MOST_PAIRS:
+        room = np.clip(_MOST_ENTRIES * n // A.high.size, _LEAST_POINTS, _MOST_PAIRS)
+        total, n = _MOST_PAIRS, min(n, int(room))
+        A = take(A, np.random.default_rng(0).choice(count(A), n, replace=False))
+    points = jax.tree.map(jnp.transpose, A)
+    circle = jax.tree.map(lambda x: jnp.hstack([x, x]), points)
+
+    def lengths(gap: Array) -> Array:
+        partners = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, gap, n, 1), circle)
+        return polar(difference(points, partners).T)[0]
+
+    gaps = 1 + jnp.arange(math.ceil(total / n))
+    return map_each(lengths, gaps, max(policy().tile_entries // A.high.size, 1)).ravel()[:total]
+
+
+def _ranked(values: Array, rank: Array) -> Array:
+    """`sort(values)[rank]` for numbers of at least 0, by bisection on their bits.
+
+    On a CPU that is some twenty times as quick as XLA's sort.
+    """
+    bits = jax.lax.stop_gradient(values).view(f"i{values.dtype.itemsize}")
+
+    def refine(i: Array, found: Array) -> Array:
+        trial = found | (1 << (8 * bits.dtype.itemsize - 2 - i)).astype(bits.dtype)
+        return jnp.where(jnp.sum(bits < trial, dtype=values.dtype) <= rank, trial, found)
+
+    found = jax.lax.fori_loop(0, 8 * bits.dtype.itemsize - 1, refine, jnp.zeros((), bits.dtype))
+    return jnp.where(bits <= found, values, 0).max()
 
 
 @operation
 def _median_distance(X: Batch) -> Array:
     A = coordinates(X)
     require_finite(A.high, "X")
-    lengths = lambda pairs: polar(difference(take(A, pairs[0]), take(A, pairs[1])))[0]
-    distances = jnp.sort(map_tiles(lengths, _pairs(count(X)), rows_per_tile(A.high.shape[1])))
+    distances = _distances(A)
     total, zeros = len(distances), jnp.sum(distances == 0)
     require(zeros < total, "The points of X are all the same, so they have no typical distance.")
     start = jnp.where(2 * zeros > total, zeros, 0)
-    return distances[(start + total - 1) // 2] / 2 + distances[(start + total) // 2] / 2
+    middle = jnp.stack([start + total - 1, start + total]) // 2
+    return jnp.sum(jax.lax.map(functools.partial(_ranked, distances), middle) / 2)

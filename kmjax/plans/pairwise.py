@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._linalg.near import uncancelled
-from kmjax._runtime.precision import in_float64, rounded_to
+from kmjax._runtime.precision import float_type, in_float64, rounded_to
 from kmjax._runtime.tiling import count, pairwise, take
 from kmjax._runtime.transforms import computed_once, nan_unless
 from kmjax._tracing.calling import apply, points_for, scalar
@@ -73,7 +73,10 @@ class Pairwise(Plan):
         return points
 
     def block(self, A: Any, B: Any) -> Array:
-        return _with_all_digits(functools.partial(pairwise, self._entry), A, B)
+        # Each entry is rounded as it is written, so that no float64 matrix is held.
+        dtype = float_type()
+        entry = lambda s, t: self._entry(s, t).astype(dtype)
+        return _with_all_digits(functools.partial(pairwise, entry), A, B)
 
     def squared_distances(self, A: Any, B: Any) -> Array:
         return _with_all_digits(self._squared_distances, A, B)

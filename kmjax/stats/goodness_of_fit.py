@@ -12,8 +12,8 @@ from kmjax._runtime.tiling import count, map_each
 from kmjax.data.batches import Batch, as_batch
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans
 from kmjax.kernels.tying import untied
+from kmjax.ops.gram_sums import Gram
 from kmjax.plans.base import Plan
-from kmjax.stats.gram_sums import Gram
 from kmjax.stats.resampling import (
     Kernels,
     KernelTest,

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from kmjax._runtime.checks import checked
-from kmjax._runtime.policy import policy, rows_per_tile
+from kmjax._runtime.policy import policy
 from kmjax._runtime.precision import epsilon
-from kmjax._runtime.tiling import count, map_each, sum_tiles
+from kmjax._runtime.tiling import count, map_each
 from kmjax.data.batches import Batch, as_batch
 from kmjax.data.labels import require_same_index
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans
+from kmjax.ops.gram_sums import Gram
 from kmjax.plans.base import Plan
-from kmjax.stats.gram_sums import Gram
 from kmjax.stats.resampling import (
     Kernels,
     KernelTest,
@@ -76,10 +76,7 @@ def _has_few_features(K: Gram, L: Gram) -> bool:
 
 def _squared_covariance(K: Gram, L: Gram, order: Array) -> Array:
     """The sum of `K * L[order][:, order]`, from the features."""
-    assert K.mean is not None and L.mean is not None
-    like = jnp.outer(K.mean, L.mean)
-    part = lambda rows, real: (K.features(rows).T * real) @ L.features(order[rows])
-    return jnp.sum(sum_tiles(part, like, len(order), rows_per_tile(sum(like.shape))) ** 2)
+    return jnp.sum(K.cross_products(L, order) ** 2)
 
 
 def _statistic(K: Gram, L: Gram, order: Array, total: Array) -> Array:

@@ -13,8 +13,8 @@ from kmjax.data.batches import Batch, Padded, as_batch, match
 from kmjax.data.fields import Table, Unusable, is_field, standing_for, without_origins
 from kmjax.data.points import as_points
 from kmjax.kernel import Kernel, as_kernel, on_float64_plans
+from kmjax.ops.gram_sums import Gram
 from kmjax.plans.base import Plan
-from kmjax.stats.gram_sums import Gram
 from kmjax.stats.resampling import (
     Kernels,
     KernelTest,

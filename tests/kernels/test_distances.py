@@ -80,3 +80,13 @@ def test_sums_and_products_over_many_coordinates_of_many_points(dim, precision):
     slopes = jax.grad(lambda k: km.gram(k, X, Y).sum())(km.Laplace(scales)).lengthscale
     np.testing.assert_allclose(slopes, np.einsum("nm,nmd->d", K, np.abs(gaps)) / scales, 1e-4)
     assert (km.gram(km.Delta(), X, X[:333]) == np.eye(901, 333)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("d", [3, 12])
+def test_kernel_distances_of_many_points_are_symmetric(precision, d):
+    X = np.random.default_rng(d).normal(size=(1500, d))
+    found = np.asarray(km.distance(km.RBF(2.0), X))
+    truth = np.sqrt(-2 * np.expm1(-cdist(X, X, "sqeuclidean") / 8))
+    assert_allclose(found, truth, rtol=precision(1e-6, 1e-11))
+    assert_array_equal(found, found.T)

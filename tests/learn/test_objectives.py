@@ -204,3 +204,13 @@ def test_a_kernel_built_in_a_numpyro_model():
     truth = lambda u: u**2 / 2 - true_likelihood(ROUTES["dense"][1](np.exp(u), X), Y, NOISES)
     slope = jax.jit(jax.grad(lambda u: potential_energy(model, (), {}, {"l": u})))(0.2)
     assert slope == pytest.approx((truth(0.2 + 1e-5) - truth(0.2 - 1e-5)) / 2e-5, 1e-6)
+
+
+@pytest.mark.slow
+def test_alignment_of_many_points(precision):
+    points = np.random.default_rng(0).normal(size=(1700, 2)) + 100
+    labels = np.eye(3)[np.digitize(points[:, 0], [99.5, 100.5])]
+    squares = ((points[:, None] - points) ** 2).sum(axis=2)
+    for k, K in (km.RBF(3.0), np.exp(-squares / 18)), (km.Linear(), points @ points.T):
+        truth = true_alignment(K, labels, None)
+        assert km.alignment(k, points, labels) == pytest.approx(truth, precision(2e-5, 1e-10))

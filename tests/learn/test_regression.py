@@ -340,3 +340,27 @@ def test_a_rounded_posterior_is_refused(float32):
     assert_allclose(jax.jit(posterior.mean)(NEW[:3]), posterior.mean(NEW[:3]), atol=1e-6)
     with pytest.raises(ValueError, match="have been rounded"):
         jax.tree.map(lambda x: np.asarray(x, np.float32), posterior).mean(NEW[:3])
+
+
+@pytest.mark.slow
+def test_variances_from_many_points_equal_scikit_learn(precision):
+    targets = np.sin(NEW[:, 0])
+    model = GaussianProcessRegressor(kernels.RBF(0.3), alpha=0.01, optimizer=None)
+    sd = model.fit(NEW, targets).predict(grid := 2 * NEW[:100], return_std=True)[1]
+    found = km.regress(km.RBF(0.3), NEW, targets, 0.01).variance(grid)
+    assert_allclose(found, sd**2, rtol=precision(1e-5, 1e-8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [1.0, 1e-8])
+def test_features_of_an_uncentred_year_equal_least_squares(noise):
+    year = np.linspace(1950, 2020, 500)
+    F = (year[:, None] / 1000) ** np.arange(6) * 1e3
+    targets = np.sin(year / 30) + noise**0.5 * rng.normal(size=500)
+    stacked = np.vstack([F / noise**0.5, np.eye(6)])
+    weights = np.linalg.lstsq(stacked, np.append(targets / noise**0.5, np.zeros(6)), 1e-16)[0]
+    assert_allclose(km.regress(km.Linear(), F, targets, noise).mean(F), F @ weights, atol=1e-7)
+    misfit = np.sum((targets - F @ weights) ** 2) / noise + weights @ weights
+    spread = 2 * np.log(np.linalg.svd(stacked)[1]).sum() + 500 * np.log(2 * np.pi * noise)
+    evidence = km.log_marginal_likelihood(km.Linear(), F, targets, noise)
+    assert evidence == pytest.approx(-(misfit + spread) / 2, rel=1e-6)

@@ -29,3 +29,10 @@ def test_many_sorted_points_in_bounded_memory(float32):
     assert_allclose(km.median_distance(X), 1 - 0.5**0.5, rtol=3e-3)
     compiled = jax.jit(km.median_distance).lower(jax.ShapeDtypeStruct((10**6, 64), "float32"))
     assert compiled.compile().memory_analysis().temp_size_in_bytes < 2e8
+
+
+@pytest.mark.slow
+def test_sampled_pairs_of_grouped_rows_and_the_gradient(precision):
+    X = np.sort(rng.normal(size=(3000, 5)), axis=0) + rng.normal(size=(3000, 5))
+    scaled = lambda scale: km.median_distance(scale * X)
+    assert_allclose(jax.value_and_grad(scaled)(1.0), np.median(pdist(X)), rtol=3e-3)

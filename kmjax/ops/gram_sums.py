@@ -11,6 +11,7 @@ from jax import Array
 from kmjax._runtime.checks import require_finite
 from kmjax._runtime.policy import policy, rows_per_tile
 from kmjax._runtime.tiling import count, map_tiles, sum_tiles, take
+from kmjax._runtime.transforms import computed_once
 from kmjax.data.batches import Batch
 from kmjax.ops.products import feature_count, multiply
 from kmjax.plans.base import Embedding, Plan
@@ -48,14 +49,24 @@ class Gram(NamedTuple):
             offsets = means - means.mean() / 2
             return self._replace(diagonal=self.diagonal - 2 * offsets, offsets=offsets)
         limit = rows_per_tile(len(self.mean))
-        total = sum_tiles(lambda i, real: real @ self.features(i), self.mean, n, limit)
-        moved = self._replace(mean=total / n)
+        # Sums are taken about the first point, so that a constant feature gives exact zeros.
+        first = self.plan.features(take(self.points, slice(1)))[0]
+        about_first = self._replace(mean=first)
+        total = sum_tiles(lambda i, real: real @ about_first.features(i), first, n, limit)
+        moved = self._replace(mean=first + total / n)
         diagonal = map_tiles(lambda i: jnp.sum(moved.features(i) ** 2, 1), jnp.arange(n), limit)
         return moved._replace(diagonal=diagonal, size=diagonal.mean())
 
     def features(self, rows: Array) -> Array:
         assert self.mean is not None
         return self.plan.features(take(self.points, rows)) - self.mean
+
+    def cross_products(self, other: "Gram", order: Array) -> Array:
+        """`F' G[order]` for the features F of this matrix and G of the `other`."""
+        assert self.mean is not None and other.mean is not None
+        like = jnp.outer(self.mean, other.mean)
+        part = lambda rows, real: (self.features(rows).T * real) @ other.features(order[rows])
+        return sum_tiles(part, like, len(order), rows_per_tile(sum(like.shape)))
 
     def tile(self, rows: Array, columns: Array) -> Array:
         if self.mean is not None:
@@ -74,9 +85,12 @@ class Gram(NamedTuple):
 
         def add(total: Array, corner: Array) -> tuple[Array, None]:
             rows, columns = corner[:, None] * side + jnp.arange(side)
-            weights = jnp.outer(rows < n, columns < n) * jnp.where(corner[0] == corner[1], 1, 2)
+            copies = jnp.where(corner[0] == corner[1], 1.0, 2.0)
+            weights = jnp.outer(*computed_once((copies * (rows < n), 1.0 * (columns < n))))
             rows, columns = jnp.minimum(rows, n - 1), jnp.minimum(columns, n - 1)
-            return total + term(weights * self.tile(rows, columns), rows, columns), None
+            # XLA would otherwise write out each broadcast as an operand of the term's sum.
+            tile = jax.lax.optimization_barrier(weights * self.tile(rows, columns))
+            return total + term(tile, rows, columns), None
 
         corners = jnp.asarray(np.transpose(np.triu_indices(tiles)))
         return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), jnp.zeros(number), corners)[0]
