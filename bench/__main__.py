@@ -24,6 +24,7 @@ PARTS = (
     "estimates",
     "mixed",
     "jobs",
+    "growth",
     "tests",
     "families",
     "waiting",

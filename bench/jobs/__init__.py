@@ -8,19 +8,19 @@ import functools
 import statistics
 
 from bench.harness import race
-from bench.jobs import inference, kernels, prediction
+from bench.jobs import inference, kernels, models, prediction
 from bench.jobs.table import JOBS
 
-__all__ = ["inference", "kernels", "prediction"]
+__all__ = ["inference", "kernels", "models", "prediction"]
 
 
-def _side(name, side, size):
+def side_of(name, side, size):
     return JOBS[name].build(size)[side]
 
 
 def _run(name):
     job = JOBS[name]
-    sides = {who: functools.partial(_side, name, i) for i, who in enumerate(("kmjax", job.peer))}
+    sides = {who: functools.partial(side_of, name, i) for i, who in enumerate(("kmjax", job.peer))}
     unchecked = tuple(sides) if job.tolerance is None else ()
     options = {"tolerance": job.tolerance, "unchecked": unchecked}
     return [race(job.title.format(size), sides, size=size, **options) for size in job.sizes]

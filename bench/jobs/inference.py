@@ -5,20 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import statsmodels.api as sm
 from jax.scipy import stats
+from scipy import integrate
 from scipy.special import expit
 
 import kmjax as km
-from bench.jobs.table import job, normal
-
-
-def _design(n, p):
-    """Covariates with an intercept, and their linear predictor."""
-    X = np.c_[np.ones(n), normal(n, p - 1)]
-    return X, X @ normal(p, seed=1) / p**0.5
+from bench.jobs.table import design, job, normal
 
 
 def _binary(n):
-    X, predictor = _design(n, 5 if n < 10_000 else 12)
+    X, predictor = design(n, 5 if n < 10_000 else 12)
     return X, (np.random.default_rng(2).uniform(size=n) < expit(predictor)).astype(float)
 
 
@@ -86,7 +81,7 @@ def score_test(n):
     "Gamma regression, {:,} x 6: `mle`, and errors by integration", "statsmodels", (500, 5000), 5e-2
 )
 def gamma(n):
-    X, predictor = _design(n, 6)
+    X, predictor = design(n, 6)
     y = np.random.default_rng(2).gamma(3, np.exp(predictor) / 3)
 
     def log_density(theta, point):
@@ -104,3 +99,39 @@ def gamma(n):
         return result.params, result.bse
 
     return ours, theirs
+
+
+@job("Least squares, {:,} x 6: `mle` and Newey-West errors", "statsmodels", (500, 200_000))
+def lags(n):
+    X, predictor = design(n, 6)
+    y = predictor + np.convolve(normal(n, seed=2), np.ones(5), "same")
+    squares = lambda beta, point: -((point[1] - point[0] @ beta) ** 2) / 2
+
+    def ours():
+        k = km.Fisher(squares, km.mle(squares, np.zeros(6), (X, y)).params, km.Observed((X, y)))
+        return km.standard_errors(k, (X, y), lags=20)
+
+    return ours, lambda: sm.OLS(y, X).fit(cov_type="HAC", cov_kwds={"maxlags": 20}).bse
+
+
+@job("Logit, {:,} rows: `kernel_score_test` of 50 variants", "NumPy and SciPy", (500, 50_000), 1e-3)
+def kernel_score_test(n):
+    X, y = _binary(n)
+    beta = sm.Logit(y, X).fit(disp=0).params
+    G = np.random.default_rng(3).binomial(2, 0.1, (n, 50)).astype(float)
+
+    def ours():
+        k = km.Fisher(_logit, beta, km.Conditional(X, km.Finite([0, 1])))
+        return km.kernel_score_test(k, (X, y), km.Linear(), G, tested=[0]).pvalue
+
+    def by_imhof():
+        mean = expit(X @ beta)
+        weights, sums = mean * (1 - mean), (y - mean) @ G
+        cross = weights * X.T @ G
+        variance = weights * G.T @ G - cross.T @ np.linalg.solve(weights * X.T @ X, cross)
+        values = np.linalg.eigvalsh(variance) / (sums @ sums)
+        angle = lambda u: (np.arctan(values * u).sum() - u) / 2
+        integrand = lambda u: np.sin(angle(u)) / (u * np.prod(1 + (values * u) ** 2) ** 0.25)
+        return 0.5 + integrate.quad(integrand, 0, np.inf)[0] / np.pi
+
+    return ours, by_imhof

@@ -1,5 +1,6 @@
 """Jobs that learn a kernel and predict with it."""
 
+import jax.numpy as jnp
 import numpy as np
 from scipy import linalg
 from sklearn import gaussian_process as gp
@@ -40,6 +41,33 @@ def classify(n):
     model = gp.GaussianProcessClassifier(gp.kernels.RBF(2.0), optimizer=None)
     ours = lambda: km.classify(km.RBF(2.0), X, y > 0).probabilities(new)
     return ours, lambda: model.fit(X, y > 0).predict_proba(new)
+
+
+@job("`classify` of 4 classes on {:,} x 4", "scikit-learn, one against the rest", (200, 1000), None)
+def softmax(n):
+    (X, y), new = regression(n, 4), normal(n // 2, 4, seed=2)
+    labels = np.digitize(y, [-0.6, 0, 0.6])
+    model = gp.GaussianProcessClassifier(gp.kernels.RBF(2.0), optimizer=None)
+    ours = lambda: km.classify(km.RBF(2.0), X, labels).probabilities(new)
+    return ours, lambda: model.fit(X, labels).predict_proba(new)
+
+
+@job("`regress` with your own Poisson `likelihood`, {:,} x 4", "SciPy", (200, 2000))
+def counts(n):
+    X, latent = regression(n, 4)
+    y = np.random.default_rng(2).poisson(np.exp(latent))
+    poisson = lambda f, y: y * f - jnp.exp(f)
+
+    def by_newton():
+        K, f, change = gp.kernels.RBF(2.0)(X), np.log(y + 0.5), 1
+        while change > 1e-6:
+            rates = np.exp(f)
+            factor = linalg.cho_factor(K + np.diag(1 / rates))
+            moved = K @ linalg.cho_solve(factor, f + y / rates - 1)
+            f, change = moved, abs(moved - f).max()
+        return f
+
+    return lambda: km.regress(km.RBF(2.0), X, y, likelihood=poisson).mean(X), by_newton
 
 
 @job("`regress` on 100 inducing points, {:,} x 4", "SciPy", (1000, 100_000), 1e-3)

@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Job(NamedTuple):
-    """A job's small and large size. Without a `tolerance`, the two sides choose at random."""
+    """A job's small and large size. Without a `tolerance`, the two results differ by design."""
 
     build: Callable
     title: str
@@ -35,3 +35,9 @@ def regression(n, d):
     """Points, and a noisy smooth function of their first coordinates."""
     X = normal(n, d)
     return X, np.sin(X[:, 0]) + 0.5 * X[:, 1] + 0.1 * normal(n, seed=1)
+
+
+def design(n, p):
+    """Covariates with an intercept, and their linear predictor."""
+    X = np.c_[np.ones(n), normal(n, p - 1)]
+    return X, X @ normal(p, seed=1) / p**0.5
