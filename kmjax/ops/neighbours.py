@@ -1,6 +1,5 @@
 """The points with the largest or the least kernel values, without the whole matrix."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -119,7 +118,7 @@ def _candidates(keys: Array, length: np.int32, sign: int, top: int) -> tuple[Arr
     only the `top` runs with the greatest maxima are kept.
     """
     total, queries = keys.shape
-    size = max(math.isqrt(total // top), 1)
+    size = 1 << (total // top).bit_length() // 2
     runs = keys[: total - total % size].reshape(-1, size, queries)
     maxima = runs.max(axis=1) if sign > 0 else -runs.min(axis=1)
     whole = length // size

@@ -19,16 +19,19 @@ from kmjax.kernel import Kernel, on_plans
 from kmjax.kernels.hosting import host_plan
 from kmjax.plans.base import Plan
 
+# The parts of a batch have a multiple of this many rows, so that they divide without a copy.
+_ROUND_ROWS = 64
+
 
 def parts_of(X: Stream | Batch, label: str, rows: float = math.inf) -> Iterator[Part]:
-    """The parts of a stream, or of a batch in equal runs of at most so many `rows`."""
+    """The parts of a stream, or of a batch in equal runs of about so many `rows`."""
     if isinstance(X, Stream):
         require_concrete(None)
         yield from X.parts(label)
     elif (total := count(X)) <= rows:
         yield Part(X, 0, total)
     else:
-        rows = math.ceil(total / math.ceil(total / rows))
+        rows = math.ceil(total / math.ceil(total / rows) / _ROUND_ROWS) * _ROUND_ROWS
         for start in range(0, total, rows):
             if start + rows <= total:
                 yield Part(take(X, slice(start, start + rows)), start, rows)
