@@ -4,7 +4,7 @@ Objectives and regression see only `System` and `Predictor`.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +13,21 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from kmjax._linalg import cholesky
-from kmjax._linalg.whitening import reciprocal
 from kmjax._runtime.checks import require
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.policy import rows_per_tile
-from kmjax._runtime.precision import epsilon, float_type, is_single
-from kmjax._runtime.tiling import count, map_tiles, sum_tiles, take
+from kmjax._runtime.precision import epsilon, float_type
+from kmjax._runtime.tiling import count, map_tiles
 from kmjax._runtime.transforms import detached, tangent_only
 from kmjax.data.batches import Batch
 from kmjax.gp.predictors import DensePredictor, FeaturePredictor, Gain, Predictor
+from kmjax.gp.ridge import fitted_ridge, ridge_moments
 from kmjax.ops.products import feature_count
 from kmjax.ops.solving import masked
 from kmjax.plans.base import Embedding, Plan
 
 # The share of a result that round-off may reach, by the estimates below.
 TOLERANCE = 4e-3
-# A ridge regression ends after so many passes, or after one that lost at most so many roundings.
-_MOST_PASSES, _MOST_LOSS = 8, 1e4
 _SMALLER = 'Use method=km.Inducing(...) or "iterative", or few features, as km.nystrom gives.'
 
 
@@ -146,59 +144,6 @@ class Dense(LinearSystem):
         return DensePredictor(self.weights, gain, self.points)
 
 
-class _Ridge(NamedTuple):
-    """A ridge regression after some passes over its points.
-
-    Attributes:
-        root: the upper triangular root of the covariance of the `weights`.
-        misfit: the least sum of squares, with the penalty.
-        sizes: the root of the diagonal of the precision.
-        loss: by about how many roundings the last pass may have erred.
-    """
-
-    root: Array
-    weights: Array
-    misfit: Array
-    sizes: Array
-    loss: Array
-
-
-def _moments(plan: Plan, data: Any, now: _Ridge, limit: int) -> tuple[Array, ...]:
-    """The precision, the slope and the misfit at the weights so far, along their root."""
-
-    def part(indices: Array, real: Array) -> tuple[Array, Array, Array]:
-        A, y, noise = take(data, indices)
-        F, scale = plan.features(A), (real * jax.lax.rsqrt(noise))[:, None]
-        white, residual = scale * (F @ now.root), scale * (y - F @ now.weights)
-        return white.T @ white, white.T @ residual, jnp.sum(residual**2)
-
-    prior = now.root.T @ now.root, -now.root.T @ now.weights, jnp.sum(now.weights**2)
-    return tuple(map(jnp.add, prior, sum_tiles(part, prior, count(data), limit)))
-
-
-def _fitted_ridge(plan: Plan, data: Any, m: int, limit: int) -> _Ridge:
-    def next_pass(state: tuple[Array, _Ridge]) -> tuple[Array, _Ridge]:
-        passes, now = state
-        precision, slope, misfit = _moments(plan, data, now, limit)
-        diagonal, L = jnp.diagonal(precision), jnp.linalg.cholesky(precision)
-        # Where round-off has left the precision indefinite, a shifted one still improves the basis.
-        shifted = lambda: jnp.linalg.cholesky(precision + jnp.diag(16 * m * epsilon() * diagonal))
-        L = jax.lax.cond(jnp.isfinite(L).all(), lambda: L, shifted)
-        inverse = solve_triangular(L, jnp.eye(m), lower=True)
-        root, step = now.root @ inverse.T, inverse @ slope
-        least = misfit - jnp.sum(step**2)
-        cancelled = misfit * reciprocal(jnp.maximum(least, epsilon() * misfit))
-        loss = jnp.mean(inverse**2 @ diagonal) + cancelled
-        sizes = jnp.maximum(now.sizes, jnp.sqrt(diagonal))
-        return passes + 1, _Ridge(root, now.weights + root @ step, least, sizes, loss)
-
-    most_loss = 4 if is_single() else _MOST_LOSS
-    is_open = lambda state: (state[0] < _MOST_PASSES) & (state[1].loss > most_loss)
-    weights, infinite = jnp.zeros((m, data[1].shape[1])), jnp.full((), jnp.inf, float)
-    start = _Ridge(jnp.eye(m), weights, jnp.zeros(()), jnp.zeros(m), infinite)
-    return jax.lax.while_loop(is_open, next_pass, (jnp.zeros((), int), start))[1]
-
-
 class Features(LinearSystem):
     """As ridge regression on m < n features: O(n m^2) time, a tile of features at a time.
 
@@ -219,8 +164,10 @@ class Features(LinearSystem):
         self.plan, self.data, self.tolerance = plan, (A, y, self.noise), tolerance
         self.limit = max(rows_per_tile(m + c), 2 * m)
 
-        found = _fitted_ridge(*detached((plan, self.data)), m, self.limit)
-        precision, slope, misfit = map(tangent_only, _moments(plan, self.data, found, self.limit))
+        found = fitted_ridge(*detached((plan, self.data)), m, self.limit)
+        precision, slope, misfit = map(
+            tangent_only, ridge_moments(plan, self.data, found, self.limit)
+        )
         L = jnp.linalg.cholesky(jnp.eye(m) + precision)
         step = solve_triangular(L, slope, lower=True)
         self.root = solve_triangular(L, found.root.T, lower=True).T
