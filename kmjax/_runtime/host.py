@@ -8,7 +8,7 @@ NumPy. Code that takes its functions from `namespace` runs both there and under 
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -116,16 +116,14 @@ def host_tiles(batch: T, size: int) -> Iterator[tuple[T, int]]:
 
 def map_on_host(fn: Callable[[Any, int], T], batch: Any, size: int) -> T:
     """`fn(tile, real)` over the `host_tiles` of a batch that is not empty, joined in NumPy."""
-    total, joined = count(batch), None
-    for start, tile in zip(range(0, total, size), host_tiles(batch, size), strict=True):
-        found = jax.tree.map(lambda x, real=tile[1]: np.asarray(x)[:real], detached(fn(*tile)))
-        if total <= size:
-            return found
-        if joined is None:
-            joined = jax.tree.map(lambda x: np.empty((total, *x.shape[1:]), x.dtype), found)
-        for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(found), strict=True):
-            whole[start : start + size] = part
-    return cast(T, joined)
+    total, wholes = count(batch), list[np.ndarray]()
+    for number, (tile, real) in enumerate(host_tiles(batch, size)):
+        parts, structure = jax.tree.flatten(to_host(fn(tile, real)))
+        # Each tile is copied at once, so that the next can take its memory.
+        wholes = wholes or [np.empty((total, *x.shape[1:]), x.dtype) for x in parts]
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[number * size :][:real] = part[:real]
+    return jax.tree.unflatten(structure, wholes)
 
 
 def remembered(tree: Any, work: Callable[[], T]) -> T:

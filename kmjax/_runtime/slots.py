@@ -22,8 +22,8 @@ from kmjax._runtime.transforms import is_traced
 
 T = TypeVar("T")
 
-# This is part of the key of every `jit`. A trace of a function takes a value of its own in order
-# that the jitted helpers and the loop bodies in it are traced afresh too.
+# This is part of the key of every `jit`. The trace of a function with jitted helpers or loops takes
+# a value of its own, so that those are traced afresh too.
 occasion = jax.make_user_context(0)
 
 

@@ -15,8 +15,10 @@ from kmjax._tracing.programs import bind, file_within, is_operation, opened
 
 # The parameters that are data in a step with a derivative rule. The rest are new in each trace.
 _BESIDE_RULES = "call_jaxpr", "num_consts", "symbolic_zeros"
-# JAX gives the very same inner program at each call of a jitted function, so it is read only once.
-_readings: weakref.WeakKeyDictionary[Any, dict[bool, "Reading"]] = weakref.WeakKeyDictionary()
+# JAX gives the very same program at each call of a function of its own, so that is read only once.
+_readings_of_jax: weakref.WeakKeyDictionary[Any, dict[bool, "Reading"]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Reading:
@@ -31,6 +33,7 @@ class Reading:
     def __init__(self, program: Any, with_rules: bool = True):
         self.steps: list[Any] = []
         self.has_float32_rule = False
+        self._readings: dict[Any, dict[bool, Reading]] = {}
         self.key = self._of_jaxpr(opened(program)[0], with_rules)
 
     def _of_jaxpr(self, jaxpr: Any, with_rules: bool) -> Hashable:
@@ -82,7 +85,8 @@ class Reading:
 
     def _of_value(self, x: Any, with_rules: bool) -> Hashable:
         if hasattr(x, "eqns"):
-            if with_rules not in (known := _readings.setdefault(x, {})):
+            readings = _readings_of_jax if file_within(x, "jax") else self._readings
+            if with_rules not in (known := readings.setdefault(x, {})):
                 known[with_rules] = Reading(x, with_rules)
             inner = known[with_rules]
             self.steps += inner.steps

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from kmjax._linalg.whitening import reciprocal
 from kmjax._runtime.limits import require_memory
 from kmjax._runtime.precision import epsilon
 from kmjax._runtime.tiling import count, take
@@ -61,8 +62,9 @@ def _extend_by_block(
     long as it has more left than any other point had.
     """
     factor, pivots, left, start = state
-    # A selection is quick only in float32, which keeps the order near the top for these keys.
-    keys = ((left - left.max()) / abs(left.max()).clip(1e-30)).astype(jnp.float32)
+    # A selection is quick only in float32. It must hold the next pivot, whatever the rounding.
+    keys = ((left - left.max()) * reciprocal(abs(left.max()))).astype(jnp.float32)
+    keys = keys.at[jnp.argmax(left)].set(jnp.inf)
     shortlist = jnp.sort(jax.lax.top_k(keys, len(left) // _POINTS_PER_CANDIDATE)[1])
     rival = left.at[shortlist].set(-jnp.inf).max()
     short = Pivoted(factor[:, shortlist], pivots, left[shortlist], start)

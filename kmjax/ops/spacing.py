@@ -40,9 +40,9 @@ def _distances(A: Coordinates) -> Array:
 
     The points stand in a circle, and each meets those that follow it.
     """
-    n = count(A)
+    n, width = count(A), max(A.high.shape[1], 1)
     if (total := n * (n - 1) // 2) > _MOST_PAIRS:
-        room = np.clip(_MOST_ENTRIES * n // A.high.size, _LEAST_POINTS, _MOST_PAIRS)
+        room = np.clip(_MOST_ENTRIES // width, _LEAST_POINTS, _MOST_PAIRS)
         total, n = _MOST_PAIRS, min(n, int(room))
         A = take(A, np.random.default_rng(0).choice(count(A), n, replace=False))
     points = jax.tree.map(jnp.transpose, A)
@@ -53,7 +53,7 @@ def _distances(A: Coordinates) -> Array:
         return polar(difference(points, partners).T)[0]
 
     gaps = 1 + jnp.arange(math.ceil(total / n))
-    return map_each(lengths, gaps, max(policy().tile_entries // A.high.size, 1)).ravel()[:total]
+    return map_each(lengths, gaps, max(policy().tile_entries // (n * width), 1)).ravel()[:total]
 
 
 def _ranked(values: Array, rank: Array) -> Array:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.sparse import coo_array
 
 from kmjax._runtime.checks import report, require
 from kmjax._runtime.host import namespace
@@ -36,11 +35,12 @@ def group_codes(groups: Any, X: Any, rows: int) -> Any:
     if is_traced(labels):
         return jnp.unique(labels, return_inverse=True, size=rows)[1]
     require_same_index(X=X, groups=groups)
-    is_missing = labels != labels
     if series is not None:
         is_missing = np.asarray(series.is_null()) | (labels.astype(str) == "nan")
     elif labels.dtype == object:
-        is_missing |= np.equal(labels, np.array(None))
+        is_missing = (labels != labels) | np.equal(labels, np.array(None))
+    else:
+        is_missing = labels != labels
     if is_missing.any():
         raise ValueError(
             f"groups has no label at row {is_missing.argmax()}. Drop it, or fill it in."
@@ -108,6 +108,8 @@ def _over_groups(white: Wide[Sample], codes: Array) -> Wide[Array]:
 
 def _sums_by_group(codes: Any, weights: Any, rows: Any) -> Any:
     if namespace(rows) is np:
+        from scipy.sparse import coo_array  # It is slow to import.
+
         return coo_array((weights, (codes, np.arange(len(codes))))) @ rows
     return jax.ops.segment_sum(weights[:, None] * rows, codes, len(rows))
 

@@ -55,3 +55,10 @@ def test_many_points_beyond_the_rank(float32):
     # A preconditioner that holds the whole kernel leaves almost nothing to the iteration.
     x = km.solve(km.RBF(2.0), X, b, 1.0, method=km.Iterative(max_steps=3, rank=100))
     np.testing.assert_allclose(km.matvec(km.RBF(2.0), X, x) + x, b, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_choice_among_many_points_ignores_the_scale_of_the_kernel():
+    X = np.random.default_rng(1).normal(size=(6000, 3))
+    chosen = km.choose(km.RBF(2.0) + km.Linear(), X, 40).tolist()
+    assert km.choose(1e-100 * (km.RBF(2.0) + km.Linear()), X, 40).tolist() == chosen
