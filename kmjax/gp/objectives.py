@@ -102,9 +102,14 @@ def _alignment(plan: Plan, X: Batch, y: Batch) -> Array:
         "The kernel is constant on these points, up to round-off, so its alignment is not "
         "defined. Is a lengthscale far too long?",
     )
+
+    def term(tile: Array, rows: Array, columns: Array) -> Array:
+        overlap = jnp.vdot(y[rows], tile @ y[columns])
+        return jnp.stack([overlap, jnp.vdot(tile, K.tile(rows, columns) / size)]) / size
+
     if K.mean is None:
-        term = lambda tile, rows, columns: jnp.vdot(tile, K.tile(rows, columns) / size)
-        (squares,) = K.sum_over_tiles(term, 1) / size
+        overlap, squares = K.sum_over_tiles(term, 2)
     else:
+        overlap = K.quadratic(y).sum() / size
         squares = jnp.sum((K.cross_products(K, jnp.arange(len(y))) / size) ** 2)
-    return K.quadratic(y / size**0.5).sum() / (squares**0.5 * jnp.linalg.norm(y.T @ y))
+    return overlap / (squares**0.5 * jnp.linalg.norm(y.T @ y))

@@ -45,12 +45,11 @@ def _distances(A: Coordinates) -> Array:
         room = np.clip(_MOST_ENTRIES // width, _LEAST_POINTS, _MOST_PAIRS)
         total, n = _MOST_PAIRS, min(n, int(room))
         A = take(A, np.random.default_rng(0).choice(count(A), n, replace=False))
-    points = jax.tree.map(jnp.transpose, A)
-    circle = jax.tree.map(lambda x: jnp.hstack([x, x]), points)
+    circle = jax.tree.map(lambda x: jnp.vstack([x, x]), A)
 
     def lengths(gap: Array) -> Array:
-        partners = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, gap, n, 1), circle)
-        return polar(difference(points, partners).T)[0]
+        partners = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, gap, n), circle)
+        return polar(difference(A, partners))[0]
 
     gaps = 1 + jnp.arange(math.ceil(total / n))
     return map_each(lengths, gaps, max(policy().tile_entries // (n * width), 1)).ravel()[:total]
