@@ -48,6 +48,7 @@ def test_a_reference_point_is_still_differentiated():
     assert_close(found, jax.grad(lambda x: (S(x) @ solved).sum())(x), 1e-8)
 
 
+@pytest.mark.slow
 def test_conjugate_gradients(no_room, float32):
     expected = model.kernel(model.full(Z), 0.1, X, Y)
     assert_close(km.gram(build(km.Empirical(Z)), X, Y), expected, 1e-4)

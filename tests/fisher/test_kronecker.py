@@ -15,6 +15,7 @@ build = lambda source, theta=THETA, damping=0.1: km.Fisher(
 )
 
 
+@pytest.mark.slow
 def test_a_few_queries_meet_the_data(float32):
     expected = model.kernel(model.kronecker(Z), 0.1, X, Y)
     assert_close(km.gram(build(km.Empirical(Z)), X, Y), expected, 1e-3)

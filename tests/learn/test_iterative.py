@@ -40,6 +40,7 @@ def test_second_derivative():
     assert_allclose(second(0.8, 0.1, ROUGH), second(0.8, 0.1, "direct"), rtol=0.03)
 
 
+@pytest.mark.slow
 def test_a_full_preconditioner_leaves_no_sampling_error():
     found, exact = (
         km.log_marginal_likelihood(KERNEL, X[:20], Y[:20], 0.1, method=method)

@@ -157,6 +157,7 @@ def test_density_over_a_pytree():
     assert_allclose(found, 0.03641943616927 * 0.0128173828125, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_discrete_priors():
     trials = np.arange(200)
     binomial = lambda n, x: stats.binom.logpmf(x, n, 0.25)
