@@ -105,7 +105,9 @@ def _alignment(plan: Plan, X: Batch, y: Batch) -> Array:
 
     def term(tile: Array, rows: Array, columns: Array) -> Array:
         overlap = jnp.vdot(y[rows], tile @ y[columns])
-        return jnp.stack([overlap, jnp.vdot(tile, K.tile(rows, columns) / size)]) / size
+        # A dot product of two whole tiles would add them up in one run, and lose digits.
+        squares = jnp.sum(tile * (K.tile(rows, columns) / size))
+        return jnp.stack([overlap, squares]) / size
 
     if K.mean is None:
         overlap, squares = K.sum_over_tiles(term, 2)
