@@ -36,8 +36,9 @@ _LEAST_POWER = 1.3
 _NEAR_EDGE = 2.0 ** np.array([-12, -16])
 # A jump is sought in the cells of a grid where the gradient explains least of the change.
 _GRID, _SUSPECTS = np.linspace(0, 1, 64), 6
-# Among so many far places, one is in phase with the start under a periodic base kernel.
-_FAR_PLACES = 64 * np.sqrt(np.arange(2, 1026))
+# Among so many far places, some are in phase with the start under a periodic base kernel. Several
+# are compared with it, since the density at any one may be level with the start's by chance.
+_FAR_PLACES, _IN_PHASE = 64 * np.sqrt(np.arange(2, 4098)), 4
 _REMEDY = (
     "Model a transform of x that has no edge, such as its log or logit, or use a base kernel that "
     "is 0 there, as km.weight gives."
@@ -142,8 +143,8 @@ def _is_improper(line: _Line, heights: Array) -> Array:
         A = line.setting.embed(line.at(t))
         own, across = base.diagonal(A), base.block(take(A, slice(1)), A)[0]
         squares = (own[0] + own - 2 * across)[1:]
-        found = line.heights(t[1:][squares.argmin(keepdims=True)])[0]
-        is_level = jnp.abs(found - heights[0, 0]) <= 0.1 * jnp.ptp(heights) + 1e-6
+        found = line.heights(t[1:][jax.lax.top_k(-squares, _IN_PHASE)[1]])
+        is_level = jnp.abs(found - heights[0, 0]).max() <= 0.1 * jnp.ptp(heights) + 1e-6
         return (squares.min() <= 0.1 * own[0]) & is_level
 
     far = heights[:, _LADDER > 1e7]

@@ -167,8 +167,9 @@ def test_harmless_edges_pass(base, log_density, draw, float32):
 @pytest.mark.slow
 def test_an_angle_needs_a_base_kernel_of_its_own_period(float32):
     stein = km.Stein(km.Periodic(1, 5.0), lambda _, x: jnp.cos(x), None)
-    with pytest.raises(ValueError, match="with its period"):
-        km.stein_test(stein, rng.vonmises(0, 1, 200), jax.random.key(0))
+    for angles in np.random.default_rng(0).vonmises(0, 1, (40, 200)):
+        with pytest.raises(ValueError, match="with its period"):
+            km.stein_test(stein, angles, jax.random.key(0))
 
 
 @pytest.mark.slow
